@@ -1,0 +1,9 @@
+"""Any number of ranks gives the answer of one process.
+
+The collectives are here. Import the rest from ``lightning_gather.losses``, ``.metrics``,
+``.callbacks`` and ``.strategies``; only the last two load Lightning.
+"""
+
+from lightning_gather.collectives import GatherLayer, GatherMismatchError, Rows, all_gather, gather
+
+__all__ = ["GatherLayer", "GatherMismatchError", "Rows", "all_gather", "gather"]

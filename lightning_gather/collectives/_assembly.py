@@ -1,0 +1,117 @@
+"""The memory that a plan's result lands in, and the result itself once it has landed."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gather.collectives._leaves import array_bytes, array_dtype, decode_text
+from lightning_gather.collectives._packing import Node, pack
+from lightning_gather.collectives._plan import Naming, Output, Plan, make_plan
+from lightning_gather.collectives._structure import Branch, put_together
+
+
+class Assembly:
+    """Allocates the result, so that each source's blocks can be written straight into it.
+
+    ``sinks[source][position]`` has the shape of that block, or is None for a block with no rows.
+    """
+
+    def __init__(self, plan: Plan, device_of: Callable[[Output], torch.device]) -> None:
+        self.plan = plan
+        self.sinks: list[list[Tensor | None]] = [[None] * len(leaves) for leaves in plan.leaves]
+        self.buffers: list[Any] = []
+        for output in plan.outputs:
+            if output.leaf.kind == "tensor":
+                buffer, sinks = _allocate_tensor(output, device_of(output))
+            else:
+                buffer, sinks = _allocate_on_host(output)
+            self.buffers.append(buffer)
+            for (source, position, leaf), sink in zip(output.parts, sinks, strict=True):
+                if leaf.has_elements:
+                    self.sinks[source][position] = sink
+
+    def fill(self, source: int, blocks: Sequence[Tensor]) -> None:
+        """Copy in a source whose blocks are at hand."""
+        for sink, block in zip(self.sinks[source], blocks, strict=True):
+            if sink is not None:
+                sink.copy_(block.detach() if block.requires_grad else block)
+
+    def finish(self, allow_pickle: bool = False) -> Any:
+        def build(node: Node) -> Any:
+            if isinstance(node, Branch):
+                return put_together(node, [build(child) for child in node.children])
+            if node is None:
+                return None
+            return _finish_leaf(self.plan.outputs[node], self.buffers[node], allow_pickle)
+
+        return build(self.plan.tree)
+
+
+def join(items: Sequence[Any], *, call: str, root: str, noun: str, shape_hint: str = "") -> Any:
+    """Join local values along dim 0 as a gather joins ranks, detached. None if there are none.
+
+    Tensors on several devices of one type land on the device of the first.
+    """
+    packed = [pack(item, root) for item in items]
+    naming = Naming(call, root, noun, range(len(items)), shape_hint)
+    plan = make_plan([schema for schema, _ in packed], 0, True, naming)
+
+    def device_of(output: Output) -> torch.device:
+        source, position, _ = output.parts[0]
+        return packed[source][1][position].device
+
+    assembly = Assembly(plan, device_of)
+    for source, (_, blocks) in enumerate(packed):
+        assembly.fill(source, blocks)
+    return assembly.finish()
+
+
+def split_among_parts(output: Output, whole: Tensor) -> Sequence[Tensor]:
+    """Views of ``whole``, which is shaped like the output, one for each part."""
+    if output.dim is None:
+        return [whole]
+    if not output.parts[0].leaf.shape:
+        return whole.unbind()
+    return whole.split_with_sizes(
+        [part.leaf.shape[output.dim] for part in output.parts], output.dim
+    )
+
+
+def _allocate_tensor(output: Output, device: torch.device) -> tuple[Any, Sequence[Tensor]]:
+    whole = torch.empty(output.leaf.shape, dtype=getattr(torch, output.leaf.dtype), device=device)
+    return whole, split_among_parts(output, whole)
+
+
+def _allocate_on_host(output: Output) -> tuple[Any, Sequence[Tensor]]:
+    """One array for the whole, or else a list with a buffer for each part."""
+    leaves = [part.leaf for part in output.parts]
+    if output.leaf.text_bytes:
+        texts = [torch.empty(leaf.text_bytes, dtype=torch.uint8, device="cpu") for leaf in leaves]
+        return texts, texts
+    if all(leaf.dtype == output.leaf.dtype for leaf in leaves):
+        whole = np.empty(output.leaf.shape, array_dtype(output.leaf.dtype))
+        return whole, split_among_parts(output, array_bytes(whole))
+    strings = [np.empty(leaf.shape, array_dtype(leaf.dtype)) for leaf in leaves]
+    return strings, [array_bytes(array) for array in strings]
+
+
+def _finish_leaf(output: Output, buffer: Any, allow_pickle: bool) -> Any:
+    if not isinstance(buffer, list):
+        return buffer
+    leaf, values = output.leaf, buffer
+    if leaf.text_bytes:
+        texts = zip(output.parts, buffer, strict=True)
+        values = [decode_text(part.leaf, text, allow_pickle) for part, text in texts]
+    if output.dim is None:
+        return values[0]
+    if leaf.kind == "array":
+        return np.concatenate([np.atleast_1d(value) for value in values], output.dim)
+    if leaf.kind == "number":
+        return torch.from_numpy(np.array(values, dtype=leaf.dtype))
+    if leaf.kind == "column":
+        return (list if leaf.dtype == "list" else tuple)(itertools.chain.from_iterable(values))
+    return values

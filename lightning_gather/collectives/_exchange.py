@@ -1,0 +1,162 @@
+"""One gather from end to end: pack, agree, plan, send, build. Every part gathers through here."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_gather.collectives._agreement import Agreement, agree, short_name
+from lightning_gather.collectives._assembly import Assembly
+from lightning_gather.collectives._autograd import attach_backward
+from lightning_gather.collectives._bytes import unfuse
+from lightning_gather.collectives._errors import GatherMismatchError, contrast
+from lightning_gather.collectives._leaves import Leaf, block_format
+from lightning_gather.collectives._packing import decode_schema, encode_schema, pack
+from lightning_gather.collectives._plan import Naming, Output, Plan, make_plan
+from lightning_gather.collectives._routing import Channel, Route
+from lightning_gather.collectives._transport import communicating, exchange_blocks
+
+_SETTINGS = struct.Struct("<?Q")  # whether gradients are on, and chunk_bytes or 0
+_CACHED_STATEMENT_BYTES = 2**16
+
+
+class Options(NamedTuple):
+    dim: int = 0
+    concat: bool = True
+    dst: int | None = None  # a global rank
+    chunk_bytes: int | None = None
+    allow_pickle: bool = False
+    differentiable: bool = False
+    root: str = ""  # what errors call the data
+    shape_hint: str = ""
+
+
+def exchange(route: Route, call: str, produce: Callable[[], Any], options: Options) -> Any:
+    """Gather what ``produce`` returns. Every rank of ``route`` must call this.
+
+    An exception in ``produce`` is raised on every rank, so it is the place for local checks.
+    """
+    records_grad = options.differentiable and torch.is_grad_enabled()
+    try:
+        _check_options(route, options)
+        with torch.set_grad_enabled(records_grad):
+            schema, originals = pack(produce(), options.root, options.allow_pickle)
+        statement = _SETTINGS.pack(records_grad, options.chunk_bytes or 0) + encode_schema(schema)
+    except Exception as error:
+        agree(route, call, failure=error)
+        raise
+    blocks = [block.detach() if block.requires_grad else block for block in originals]
+    riding = (
+        _blocks_on(route, route.header_channel, schema.leaves, blocks) if route.size > 1 else []
+    )
+    agreement = agree(route, call, statement, riding)
+
+    naming = Naming(short_name(call), options.root, "rank", route.ranks, options.shape_hint)
+    is_small = sum(map(len, agreement.statements)) <= _CACHED_STATEMENT_BYTES
+    read = _read_statements_cached if is_small else _read_statements
+    plan, chunk_bytes = read(agreement.statements, options.dim, options.concat, naming)
+
+    dst = None if options.dst is None else route.ranks.index(options.dst)
+    if dst not in (None, route.rank):
+        stand_ins = [[_stand_in(leaf) for leaf in leaves] for leaves in plan.leaves]
+        _send(route, naming.call, plan, agreement, blocks, stand_ins, dst, chunk_bytes)
+        return None
+    assembly = Assembly(plan, functools.partial(_output_device, route, blocks))
+    _send(route, naming.call, plan, agreement, blocks, assembly.sinks, dst, chunk_bytes)
+    assembly.fill(route.rank, blocks)
+    if records_grad:
+        attach_backward(route, naming.call, agreement.ticket, assembly, originals)
+    return assembly.finish(options.allow_pickle)
+
+
+def _check_options(route: Route, options: Options) -> None:
+    if not isinstance(options.dim, int):
+        raise TypeError(f"dim must be an int, but got {options.dim!r}.")
+    if options.dst is not None and options.dst not in route.ranks:
+        raise ValueError(
+            f"dst must be the global rank of one of the group's {route.size} ranks, "
+            f"but got {options.dst!r}."
+        )
+    chunk_bytes = options.chunk_bytes
+    if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
+        raise ValueError(f"chunk_bytes must be a positive int or None, but got {chunk_bytes!r}.")
+
+
+def _read_statements(
+    statements: tuple[bytes, ...], dim: int, concat: bool, naming: Naming
+) -> tuple[Plan, int | None]:
+    """The plan, and the smallest ``chunk_bytes`` that any rank asked for."""
+    # In a large world most ranks say the same.
+    schemas = {text: decode_schema(text[_SETTINGS.size :]) for text in set(statements)}
+    plan = make_plan([schemas[text] for text in statements], dim, concat, naming)
+    grad_modes, limits = zip(*map(_SETTINGS.unpack_from, statements), strict=True)
+    if not all(grad_modes) and any(output.leaf.requires_grad for output in plan.outputs):
+        modes = ("enabled" if mode else "disabled" for mode in grad_modes)
+        raise GatherMismatchError(
+            f"{naming.call}: gradients are {contrast(zip(naming.numbers, modes, strict=True))}. "
+            "Every rank must join the backward pass; detach the data if there will be none."
+        )
+    return plan, min(filter(None, limits), default=None)
+
+
+# A training loop sends the same shapes step after step.
+_read_statements_cached = functools.lru_cache(maxsize=32)(_read_statements)
+
+
+def _send(
+    route: Route,
+    call: str,
+    plan: Plan,
+    agreement: Agreement,
+    blocks: Sequence[Tensor],
+    sinks: Sequence[Sequence[Tensor | None]],
+    dst: int | None,
+    chunk_bytes: int | None,
+) -> None:
+    """Fill the peers' sinks, with one exchange on each channel that still has data to carry."""
+    if route.size == 1:
+        return
+    for channel in filter(None, (route.host, route.accelerator)):
+        by_rank = [
+            _blocks_on(route, channel, leaves, blocks if rank == route.rank else sinks[rank])
+            for rank, leaves in enumerate(plan.leaves)
+        ]
+        for rank, payload in enumerate(agreement.payloads):
+            if payload is not None and channel is route.header_channel:
+                if rank != route.rank and dst in (None, route.rank):
+                    unfuse(payload, by_rank[rank])
+                by_rank[rank] = []
+        if any(by_rank):
+            with communicating(call):
+                exchange_blocks(channel, by_rank, dst, chunk_bytes)
+
+
+def _blocks_on(
+    route: Route, channel: Channel, leaves: Sequence[Leaf], blocks: Sequence[Tensor | None]
+) -> list[Tensor]:
+    return [
+        block
+        for leaf, block in zip(leaves, blocks, strict=True)
+        if block is not None and leaf.has_elements and route.channel_for(leaf.device) is channel
+    ]
+
+
+def _stand_in(leaf: Leaf) -> Tensor:
+    """The shape of a block without its memory."""
+    shape, dtype = block_format(leaf)
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+
+
+def _output_device(route: Route, blocks: Sequence[Tensor], output: Output) -> torch.device:
+    device_type = output.leaf.device
+    if device_type != "cpu":
+        for source, position, leaf in output.parts:
+            if source == route.rank and leaf.device == device_type:
+                return blocks[position].device
+        for block in blocks:
+            if block.device.type == device_type:
+                return block.device
+    return route.device_for(device_type)

@@ -1,0 +1,116 @@
+"""The public gathers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._routing import find_route
+
+_SHAPE_HINT = "; pass concat=False to get one entry per rank"
+
+
+@torch.compiler.disable
+def all_gather(
+    data: Any,
+    *,
+    dim: int = 0,
+    concat: bool = True,
+    group: ProcessGroup | None = None,
+    chunk_bytes: int | None = None,
+    allow_pickle: bool = False,
+) -> Any:
+    """Give every rank the data of all ranks, in rank order.
+
+    Every rank of the group must call this, with any number of rows or none. With no process group
+    it returns a copy, of the types and shapes that many ranks would give.
+
+    The result is differentiable. Its backward pass sums over ranks and hands each rank its own
+    rows. If any rank's input needs a gradient, every rank's output does, and every rank must run
+    that backward pass.
+
+    Args:
+        data: Tensors, numpy arrays, numbers and strings, nested in dicts, lists, tuples and
+            dataclasses. A list of plain values, a tuple of strings and a ``Rows`` are columns,
+            joined end to end. ``None``, ``[]`` and ``torch.empty(0)`` add nothing.
+        dim: The dimension to join along, and the only one that may differ between ranks.
+        concat: If false, return a list with each rank's ``data``, of any shapes.
+        group: The ranks that take part. By default the strategy's, or else the world.
+        chunk_bytes: Send in pieces, so that staging memory stays near this size.
+        allow_pickle: Send other objects by pickle, which lets a peer run code on this rank.
+
+    Raises:
+        GatherMismatchError: On every rank, if ranks disagree on a shape, a dtype, a key or an
+            option, or if only some of them fail.
+
+    Example:
+        >>> all_gather({"id": torch.tensor([4, 7]), "name": ["four", "seven"], "loss": 0.5})
+        {'id': tensor([4, 7]), 'name': ['four', 'seven'], 'loss': tensor([0.5000], dtype=torch.float64)}
+    """  # noqa: E501
+    options = Options(dim, concat, None, chunk_bytes, allow_pickle, True, "data", _SHAPE_HINT)
+    return exchange(find_route(group), _describe("all_gather", options), lambda: data, options)
+
+
+@torch.compiler.disable
+def gather(
+    data: Any,
+    *,
+    dst: int = 0,
+    dim: int = 0,
+    concat: bool = True,
+    group: ProcessGroup | None = None,
+    chunk_bytes: int | None = None,
+    allow_pickle: bool = False,
+) -> Any:
+    """As :func:`all_gather`, but only the global rank ``dst`` holds the result, detached.
+
+    Every rank of the group must call this. The others get ``None``.
+
+    Example:
+        >>> gather(torch.tensor([1, 2]))
+        tensor([1, 2])
+    """
+    options = Options(dim, concat, dst, chunk_bytes, allow_pickle, False, "data", _SHAPE_HINT)
+    return exchange(find_route(group), _describe("gather", options), lambda: data, options)
+
+
+class GatherLayer:
+    """A gather with gradients, under the name that contrastive code knows.
+
+    The backward pass sums over ranks. The common snippet of this name only slices, which leaves an
+    encoder 1/W of its gradient; do not multiply the loss by the world size here.
+    """
+
+    @staticmethod
+    @torch.compiler.disable
+    def apply(tensor: Tensor, group: ProcessGroup | None = None) -> tuple[Tensor, ...]:
+        """Return each rank's ``tensor``. Sizes may differ.
+
+        Every rank of the group must call this, and run its backward pass.
+
+        Example:
+            >>> GatherLayer.apply(torch.ones(2))
+            (tensor([1., 1.]),)
+        """
+
+        def checked() -> Tensor:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"tensor must be a Tensor, but got a {type(tensor).__name__}.")
+            return tensor
+
+        options = Options(concat=False, differentiable=True, root="tensor")
+        return tuple(exchange(find_route(group), "GatherLayer", checked, options))
+
+
+def _describe(name: str, options: Options) -> str:
+    """The call with the options that all ranks must share, defaults left out."""
+    shared = [f"dst={options.dst}"] if options.dst is not None else []
+    if not options.concat:
+        shared.append("concat=False")
+    elif options.dim != 0:
+        shared.append(f"dim={options.dim}")
+    if options.allow_pickle:
+        shared.append("allow_pickle=True")
+    return f"{name}({', '.join(shared)})" if shared else name

@@ -1,0 +1,105 @@
+"""Nested data to a schema and a flat list of blocks. Nothing here communicates."""
+
+import json
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from lightning_gather.collectives._leaves import Leaf, encode_leaf
+from lightning_gather.collectives._structure import Branch, check_depth, child_paths, take_apart
+from lightning_gather.collectives._values import decode_values, encode_values
+
+MAX_VALUES = 2**24
+_COUNT_ALL_AT = 2**14
+
+Node: TypeAlias = Branch | int | None  # a container of nodes, an index into a list, or nothing
+
+
+class Schema(NamedTuple):
+    """One rank's data without its bytes."""
+
+    tree: Node  # indexes `leaves`
+    leaves: list[Leaf]
+
+
+def pack(data: Any, root: str, allow_pickle: bool = False) -> tuple[Schema, list[Tensor]]:
+    """Describe ``data``, which errors call ``root``. Tensors are not copied."""
+    leaves: list[Leaf] = []
+    blocks: list[Tensor] = []
+    visited = 0
+
+    def visit(value: Any, path: str, depth: int) -> Node:
+        nonlocal visited
+        visited += 1
+        # Containers that are shared many times over can make a small object endless to walk.
+        if visited == _COUNT_ALL_AT and _count_values(data, root, {}, 0) > MAX_VALUES:
+            raise ValueError(f"{root or 'The data'} holds more than {MAX_VALUES:,} values.")
+        if value is None:
+            return None
+        branch = take_apart(value)
+        if branch is None:
+            leaf, block = _encode_at(path, value, allow_pickle)
+            leaves.append(leaf)
+            blocks.append(block)
+            return len(leaves) - 1
+        check_depth(depth, path)
+        _check_keys(branch, path)
+        children = zip(branch.children, child_paths(path, branch), strict=True)
+        return branch._replace(children=[visit(*child, depth + 1) for child in children])
+
+    return Schema(visit(data, root, 0), leaves), blocks
+
+
+def encode_schema(schema: Schema) -> bytes:
+    def encode(node: Node) -> Any:
+        if not isinstance(node, Branch):
+            return node
+        keys = None if node.keys is None else encode_values(node.keys)
+        return node.kind, node.class_name, keys, [encode(child) for child in node.children]
+
+    return json.dumps((encode(schema.tree), schema.leaves)).encode()
+
+
+def decode_schema(encoded: bytes) -> Schema:
+    def decode(node: Any) -> Node:
+        if not isinstance(node, list):
+            return node
+        kind, class_name, keys, children = node
+        keys = None if keys is None else decode_values(keys)
+        return Branch(kind, class_name, keys, [decode(child) for child in children])
+
+    tree, leaves = json.loads(encoded)
+    return Schema(
+        decode(tree),
+        [Leaf(kind, dtype, tuple(shape), *rest) for kind, dtype, shape, *rest in leaves],
+    )
+
+
+def _encode_at(path: str, value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
+    try:
+        return encode_leaf(value, allow_pickle)
+    except TypeError as error:
+        hint = "" if allow_pickle else " Convert it to tensors, arrays, strings or numbers."
+        raise TypeError(f"{path} cannot be gathered: {error}.{hint}") from error
+    except Exception as error:
+        raise ValueError(f"{path} cannot be gathered: {error}.") from error
+
+
+def _check_keys(branch: Branch, path: str) -> None:
+    if branch.keys is None or all(type(key) is str for key in branch.keys):
+        return
+    try:
+        encode_values(branch.keys)
+    except TypeError:
+        raise TypeError(f"The keys of {path} must be strings, numbers or tuples of them.") from None
+
+
+def _count_values(value: Any, path: str, known: dict[int, int], depth: int) -> int:
+    if id(value) not in known:
+        branch = take_apart(value)
+        if branch is None:
+            return 1
+        check_depth(depth, path)
+        counts = (_count_values(child, path, known, depth + 1) for child in branch.children)
+        known[id(value)] = 1 + sum(counts)
+    return known[id(value)]

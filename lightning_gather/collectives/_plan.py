@@ -1,0 +1,226 @@
+"""From every source's schema to the layout of the result, or to the error that all ranks raise.
+
+A source is a rank in a gather, or a step or an update in a local join. A plan depends on the
+schemas alone, so every rank makes the same one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from lightning_gather.collectives._errors import GatherMismatchError, contrast, shorten
+from lightning_gather.collectives._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_format
+from lightning_gather.collectives._packing import Node, Schema
+from lightning_gather.collectives._structure import Branch, child_paths
+
+_KIND_NAMES = {
+    "array": "a numpy array",
+    "column": "a column of plain values",
+    "object": "an object",
+}
+
+
+class Part(NamedTuple):
+    """One source's leaf."""
+
+    source: int
+    position: int  # in that source's leaves and blocks
+    leaf: Leaf
+
+
+class Output(NamedTuple):
+    """One leaf of the result."""
+
+    leaf: Leaf
+    parts: list[Part]
+    dim: int | None  # along which the parts are joined; None for one part that comes as it is
+
+
+class Plan(NamedTuple):
+    tree: Node  # indexes `outputs`
+    outputs: list[Output]
+    leaves: list[list[Leaf]]  # by source
+
+
+class Naming(NamedTuple):
+    """The words for errors."""
+
+    call: str
+    root: str
+    noun: str
+    numbers: Sequence[int]  # what each source is called
+    shape_hint: str = ""
+
+
+def make_plan(schemas: Sequence[Schema], dim: int, concat: bool, naming: Naming) -> Plan:
+    planner = _Planner([schema.leaves for schema in schemas], dim, concat, naming)
+    roots = [(source, schema.tree) for source, schema in enumerate(schemas)]
+    tree = planner.merge(roots, naming.root)
+    if not concat:
+        tree = Branch("list", "", None, [planner.keep(*root) for root in roots])
+    return Plan(tree, planner.outputs, planner.leaves)
+
+
+def can_have_gradient(leaf: Leaf) -> bool:
+    if leaf.kind != "tensor":
+        return False
+    dtype = block_format(leaf)[1]
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class _Planner:
+    def __init__(self, leaves: list[list[Leaf]], dim: int, concat: bool, naming: Naming) -> None:
+        self.leaves, self.dim, self.concat, self.naming = leaves, dim, concat, naming
+        self.outputs: list[Output] = []
+        self._adopted: dict[tuple[int, int], Leaf] = {}
+
+    def merge(self, nodes: list[tuple[int, Any]], path: str) -> Node:
+        """Check that the sources agree at ``path`` and, under ``concat``, join them."""
+        given = [(source, node) for source, node in nodes if node is not None]
+        if not given:
+            return None
+        filled = [item for item in given if not self._is_blank(*item)]
+        filled = filled or [max(given, key=lambda item: self._detail(*item))]
+        self._require_equal(path, "is", [(item[0], self._kind(*item)) for item in filled])
+        first = filled[0][1]
+        if not isinstance(first, Branch):
+            every = [self._part(*item) for item in given if isinstance(item[1], int)]
+            return self._merge_leaves([self._part(*item) for item in filled], every, path)
+        if first.kind != "Rows":
+            return self._merge_branches(filled, path)
+        if not self.concat:
+            return None
+        items = [self.keep(source, item) for source, rows in filled for item in rows.children]
+        return first._replace(children=items)
+
+    def keep(self, source: int, node: Node) -> Node:
+        """Deliver one source's data as it is."""
+        if isinstance(node, Branch):
+            return node._replace(children=[self.keep(source, child) for child in node.children])
+        if node is None:
+            return None
+        part = self._part(source, node)
+        return self._add(Output(self._adopted.get((source, node), part.leaf), [part], None))
+
+    def _merge_branches(self, branches: list[tuple[int, Branch]], path: str) -> Branch:
+        first = branches[0][1]
+        if first.keys is None:
+            lengths = [(source, len(branch.children)) for source, branch in branches]
+            hint = "A list or tuple is structure; wrap a list of samples in Rows."
+            self._require_equal(path, "has length", lengths, hint)
+        elif any(set(branch.keys or ()) != set(first.keys) for _, branch in branches):
+            self._fail(path, "has keys", _show_keys(branches))
+        ordered = [(source, _in_order_of(first, branch)) for source, branch in branches]
+        children = [
+            self.merge([(source, nodes[index]) for source, nodes in ordered], child_path)
+            for index, child_path in enumerate(child_paths(path, first))
+        ]
+        return first._replace(children=children)
+
+    def _merge_leaves(self, parts: list[Part], every: list[Part], path: str) -> Node:
+        def require_equal(verb: str, feature: Callable[[Leaf], object]) -> None:
+            self._require_equal(path, verb, [(part.source, feature(part.leaf)) for part in parts])
+
+        leaf = parts[0].leaf
+        if leaf.kind in ("tensor", "array"):
+            require_equal("has dtype", _dtype_family)
+            require_equal("is on device", lambda leaf: leaf.device)
+        if any(part.leaf.requires_grad for part in every) and can_have_gradient(leaf):
+            leaf = leaf._replace(requires_grad=True)
+        if not self.concat:
+            if leaf.kind == "tensor":
+                for source, position, own in every:
+                    if own.kind == "tensor":
+                        self._adopted[source, position] = leaf._replace(shape=own.shape)
+            return None
+        dtypes = {part.leaf.dtype for part in parts}
+        if leaf.kind == "number":
+            leaf = leaf._replace(dtype=max(dtypes, key=NUMBER_DTYPES.index))
+        elif leaf.kind == "column" and len(dtypes) > 1:
+            leaf = leaf._replace(dtype="list")
+        dim, shape = self._join_shapes(parts, path)
+        return self._add(Output(leaf._replace(shape=shape), parts, dim))
+
+    def _join_shapes(self, parts: list[Part], path: str) -> tuple[int, tuple[int, ...]]:
+        leaf = parts[0].leaf
+        shapes = [part.leaf.shape for part in parts]
+        if not any(shapes):
+            return 0, (len(parts),)
+        ndim = max(map(len, shapes))
+        dim = 0 if leaf.kind == "column" or shapes == [(0,)] else self.dim
+        if not -ndim <= dim < ndim:
+            raise ValueError(
+                f"{self.naming.call}: dim={dim} is out of range for {path}, of shape {leaf.shape}."
+            )
+        dim %= ndim
+        if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
+            held = [(part.source, part.leaf.shape) for part in parts]
+            self._fail(
+                path, "has shape", held, f"Only dim {dim} may differ{self.naming.shape_hint}."
+            )
+        total = sum(shape[dim] for shape in shapes)
+        return dim, (*leaf.shape[:dim], total, *leaf.shape[dim + 1 :])
+
+    def _is_blank(self, source: int, node: Branch | int) -> bool:
+        """Whether the node holds no rows, and so need not agree with the others."""
+        if isinstance(node, Branch):
+            return node.kind == "Rows" and not node.children
+        shape = self.leaves[source][node].shape
+        if not self.concat or shape == (0,):
+            return 0 in shape
+        return -len(shape) <= self.dim < len(shape) and shape[self.dim] == 0
+
+    def _detail(self, source: int, node: Branch | int) -> int:
+        """How much a blank tells of the data. The best one shapes a result with no rows."""
+        if isinstance(node, Branch):
+            return 1
+        leaf = self.leaves[source][node]
+        return 0 if leaf.kind == "column" else 2 * len(leaf.shape) + (leaf.dtype != "float32")
+
+    def _kind(self, source: int, node: Branch | int) -> str:
+        kind = node.kind if isinstance(node, Branch) else self.leaves[source][node].kind
+        return _KIND_NAMES.get(kind) or f"a {kind}"
+
+    def _part(self, source: int, position: int) -> Part:
+        return Part(source, position, self.leaves[source][position])
+
+    def _add(self, output: Output) -> int:
+        self.outputs.append(output)
+        return len(self.outputs) - 1
+
+    def _require_equal(
+        self, path: str, verb: str, held: Sequence[tuple[int, object]], hint: str = ""
+    ) -> None:
+        if any(value != held[0][1] for _, value in held):
+            self._fail(path, verb, held, hint)
+
+    def _fail(
+        self, path: str, verb: str, held: Sequence[tuple[int, object]], hint: str = ""
+    ) -> NoReturn:
+        call, _, noun, numbers, _ = self.naming
+        who = contrast(((numbers[source], value) for source, value in held), noun)
+        raise GatherMismatchError(f"{call}: {path or 'the data'} {verb} {who}. {hint}".rstrip())
+
+
+def _in_order_of(first: Branch, branch: Branch) -> Sequence[Any]:
+    if first.keys is None or branch.keys is None or branch.keys == first.keys:
+        return branch.children
+    by_key = dict(zip(branch.keys, branch.children, strict=True))
+    return [by_key[key] for key in first.keys]
+
+
+def _show_keys(branches: list[tuple[int, Branch]]) -> list[tuple[int, str]]:
+    """Each source's keys, led by those that some other source lacks."""
+    held = [(source, set(branch.keys or ())) for source, branch in branches]
+    common = set.intersection(*(keys for _, keys in held))
+    listed = [
+        (source, sorted(map(repr, keys - common)) + sorted(map(repr, common)))
+        for source, keys in held
+    ]
+    return [(source, f"[{', '.join(shorten(keys))}]") for source, keys in listed]
+
+
+def _dtype_family(leaf: Leaf) -> str:
+    """The dtype, less the width of a numpy string, which follows from the longest value."""
+    if leaf.kind == "array" and not leaf.text_bytes:
+        return {"U": "str", "S": "bytes"}.get(array_dtype(leaf.dtype).kind, leaf.dtype)
+    return leaf.dtype

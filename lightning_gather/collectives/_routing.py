@@ -1,0 +1,126 @@
+"""Which process group and which device carry which data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """A process group, and the device that its buffers live on."""
+
+    group: ProcessGroup
+    device: torch.device
+    rank: int  # within the group
+    ranks: tuple[int, ...]  # the members' global ranks
+    # The one choice of algorithm. gloo is fastest with messages between pairs of ranks; other
+    # backends get collectives over one fused buffer.
+    pairwise: bool
+
+
+@dataclass(frozen=True)
+class Route:
+    """The ranks of a call and the channels among them. One rank needs no channel."""
+
+    rank: int = 0
+    ranks: tuple[int, ...] = (0,)
+    host: Channel | None = None
+    accelerator: Channel | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def header_channel(self) -> Channel:
+        """Where each call begins, whatever its data."""
+        return self.channel_for("cpu")
+
+    def channel_for(self, device_type: str) -> Channel:
+        """Data is staged through the channel's device when it has no channel of its own."""
+        if self.accelerator is not None and self.accelerator.device.type == device_type:
+            return self.accelerator
+        channel = self.host or self.accelerator
+        assert channel is not None
+        return channel
+
+    def device_for(self, device_type: str) -> torch.device:
+        """This rank's own device of a type."""
+        if self.accelerator is not None and self.accelerator.device.type == device_type:
+            return self.accelerator.device
+        return torch.device(device_type)
+
+
+ALONE = Route()
+_installed: tuple[ProcessGroup, Route] | None = None
+
+
+def find_route(group: ProcessGroup | None = None) -> Route:
+    """The route of ``group``; by default the installed route, or else that of the world."""
+    if group is None and not (dist.is_available() and dist.is_initialized()):
+        return ALONE
+    if _installed is not None and (group is None or group is _installed[0]):
+        return _installed[1]
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, ProcessGroup):
+        raise ValueError(
+            f"group must be a process group that this rank belongs to, but got {group!r}."
+        )
+    return _make_route(group, group, group.bound_device_id)
+
+
+def install_route(
+    group: ProcessGroup | None,
+    device: torch.device,
+    timeout: timedelta | None,
+    peer_sets: Sequence[Sequence[int]] | None = None,
+) -> Callable[[], None]:
+    """Make ``group`` the default, with a new gloo group beside it for headers and CPU data.
+
+    Every rank of the world must call this. Where ``group`` is not the world, ``peer_sets`` lists
+    the ranks of every group like it. The returned function undoes it all.
+    """
+    global _installed
+    group = dist.group.WORLD if group is None else group
+    assert group is not None
+    if peer_sets is None:
+        side_group = dist.new_group(backend="gloo", timeout=timeout)
+    else:
+        side_group, _ = dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")
+    world = dist.group.WORLD
+    _installed = group, _make_route(side_group, group, device)
+
+    def uninstall() -> None:
+        global _installed
+        _installed = None
+        if dist.group.WORLD is world:  # or else the side group went with its world
+            dist.destroy_process_group(side_group)
+
+    return uninstall
+
+
+def _make_route(
+    host_group: ProcessGroup, device_group: ProcessGroup, own_device: torch.device | None
+) -> Route:
+    rank, ranks = device_group.rank(), tuple(dist.get_process_group_ranks(device_group))
+    host = accelerator = None
+    if backend := _backends(host_group).get("cpu"):
+        host = Channel(host_group, torch.device("cpu"), rank, ranks, pairwise=backend == "gloo")
+    backends = _backends(device_group)
+    # gloo lists CUDA too, but only by copying through the host.
+    native = [kind for kind, backend in backends.items() if backend != backends.get("cpu")]
+    if native:
+        is_own = own_device is not None and own_device.type in native
+        device = own_device if own_device is not None and is_own else torch.device(native[0])
+        accelerator = Channel(device_group, device, rank, ranks, pairwise=False)
+    return Route(rank, ranks, host, accelerator)
+
+
+def _backends(group: ProcessGroup) -> dict[str, str]:
+    """Backends by device type. ``get_backend`` only echoes how the group was asked for."""
+    entries = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+    return {device_type: backend for device_type, _, backend in entries}

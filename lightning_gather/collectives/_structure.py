@@ -1,0 +1,149 @@
+"""Which values are containers, and how to take them apart and put them together."""
+
+import collections
+import dataclasses
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+MAX_DEPTH = 64
+PLAIN_TYPES = (str, bytes, int, float, complex, type(None), np.number, np.bool_)
+
+
+class Rows(list[Any]):
+    """A list whose items are samples, not structure.
+
+    Ranks may hold different numbers of items, and each item may have a shape of its own. A gather
+    joins the lists end to end.
+
+    >>> import torch
+    >>> from lightning_gather import all_gather
+    >>> boxes = all_gather(Rows([torch.zeros(3, 4), torch.zeros(1, 4)]))
+    >>> [tuple(image.shape) for image in boxes]
+    [(3, 4), (1, 4)]
+    """
+
+
+class Branch(NamedTuple):
+    """One level of a container."""
+
+    kind: str  # "dict", "list", "tuple", "Rows", "named tuple" or "dataclass"
+    class_name: str  # empty for the built-in containers
+    keys: Sequence[Any] | None  # None where children go by position
+    children: Sequence[Any]
+
+
+_seen_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def take_apart(value: Any) -> Branch | None:
+    """Open a container. Return None for a leaf, which a column of plain values also is."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, Mapping):
+        class_name = "" if type(value) is dict else _remember(type(value))
+        return Branch("dict", class_name, list(value), list(value.values()))
+    if isinstance(value, Rows):
+        return Branch("Rows", "", None, value)
+    if isinstance(value, list):
+        is_column = all(isinstance(item, PLAIN_TYPES) for item in value)
+        return None if is_column else Branch("list", "", None, value)
+    if isinstance(value, tuple):
+        # torch's own results, such as that of `topk`, have only `__match_args__`.
+        if names := getattr(value, "__match_args__", None):
+            return Branch("named tuple", _remember(type(value)), list(names), value)
+        is_column = all(isinstance(item, str) for item in value)
+        return None if is_column else Branch("tuple", "", None, value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value)]
+        children = [getattr(value, name) for name in names]
+        return Branch("dataclass", _remember(type(value)), names, children)
+    return None
+
+
+def put_together(branch: Branch, children: list[Any]) -> Any:
+    """Make a container like ``branch`` that holds ``children``."""
+    if branch.keys is None:
+        return {"list": list, "tuple": tuple, "Rows": Rows}[branch.kind](children)
+    cls: Any = _find_class(branch.class_name)
+    short_name = branch.class_name.replace(":", ".").rpartition(".")[2]
+    named = dict(zip(branch.keys, children, strict=True))
+    if branch.kind == "dict":
+        try:
+            return cls(named) if cls and issubclass(cls, Mapping) else named  # type: ignore[call-arg]
+        except TypeError:  # a mapping that a dict cannot initialise, such as defaultdict
+            return named
+    if branch.kind == "named tuple":
+        if not (cls and issubclass(cls, tuple)):
+            cls = collections.namedtuple(short_name, branch.keys, rename=True)
+        return getattr(cls, "_make", cls)(children)
+    if not dataclasses.is_dataclass(cls):
+        cls = dataclasses.make_dataclass(short_name, branch.keys)
+    # `__init__` is skipped: `__post_init__` has already had its effect on the values.
+    instance = object.__new__(cls)  # type: ignore[arg-type]
+    for name, child in named.items():
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def child_paths(path: str, branch: Branch) -> Iterable[str]:
+    """The Python expression for each child. Under the empty path, keys stand bare."""
+    if branch.keys is None:
+        return (f"{path}[{index}]" for index in range(len(branch.children)))
+    if not path:
+        return map(str, branch.keys)
+    if branch.kind != "dict":
+        return (f"{path}.{key}" for key in branch.keys)
+    return (f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key}]" for key in branch.keys)
+
+
+def check_depth(depth: int, path: str) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"{path[:60]}... is nested more than {MAX_DEPTH} levels deep, or contains itself."
+        )
+
+
+def map_columns(change: Callable[[str, Any], Any], data: Any, path: str, depth: int = 0) -> Any:
+    """Copy the structure of ``data`` with ``change(path, value)`` for each leaf and ``Rows``."""
+    branch = take_apart(data)
+    if branch is None or branch.kind == "Rows":
+        return None if data is None else change(path, data)
+    check_depth(depth, path)
+    children = zip(branch.children, child_paths(path, branch), strict=True)
+    return put_together(branch, [map_columns(change, *child, depth + 1) for child in children])
+
+
+def map_leaves(change: Callable[[Any], Any], data: Any, path: str, depth: int = 0) -> Any:
+    """Copy the structure of ``data`` with ``change(value)`` for each leaf, inside ``Rows`` too."""
+
+    def visit(path: str, value: Any) -> Any:
+        if not isinstance(value, Rows):
+            return change(value)
+        check_depth(depth, path)
+        return Rows(map_leaves(change, item, path, depth + 1) for item in value)
+
+    return map_columns(visit, data, path, depth)
+
+
+def _remember(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    _seen_classes[name] = cls
+    return name
+
+
+def _find_class(name: str) -> type | None:
+    """Look among the loaded classes only: a peer's word never imports anything."""
+    if not name:
+        return None
+    if seen := _seen_classes.get(name):
+        return seen
+    module, _, qualified_name = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for attribute in qualified_name.split("."):
+        found = getattr(found, attribute, None)
+    return found if isinstance(found, type) else None

@@ -1,0 +1,104 @@
+"""Assertions and probes for code that runs on a rank."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_gather.collectives import _routing
+
+_COMMUNICATION = [
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all_single",
+    "barrier",
+    "broadcast",
+    "gather",
+    "isend",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+]
+
+
+def assert_same(actual, expected):
+    """Equal in type, structure, dtype, shape and bits."""
+    assert type(actual) is type(expected), (actual, expected)
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert _bits(actual) == _bits(expected), (actual, expected)
+    elif isinstance(expected, np.ndarray):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_array_equal(actual, expected)
+    elif isinstance(expected, Mapping):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    elif dataclasses.is_dataclass(expected):
+        assert_same(vars(actual), vars(expected))
+    else:
+        assert actual == expected or (actual != actual and expected != expected)
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def error_of(function, *args, **kwargs):
+    """The exception that the call must raise."""
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    raise AssertionError("no error was raised")
+
+
+def the_same_error(errors, kind):
+    """The message of the one error that all ranks raised."""
+    assert all(isinstance(error, kind) for error in errors), errors
+    assert len({str(error) for error in errors}) == 1, errors
+    return str(errors[0])
+
+
+def own_rows(rows, split):
+    """This rank's share when ``split`` gives each rank's number of rows."""
+    start = sum(split[: dist.get_rank()])
+    return rows[start : start + split[dist.get_rank()]]
+
+
+@contextlib.contextmanager
+def recorded_calls():
+    """Record the names of torch's communication functions as they really run."""
+    calls = []
+
+    def spy(name, function):
+        return lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in _COMMUNICATION:
+            if hasattr(dist, name):
+                stack.enter_context(mock.patch.object(dist, name, spy(name, getattr(dist, name))))
+        yield calls
+
+
+@contextlib.contextmanager
+def algorithms_of(backend):
+    """Run the algorithms that ``backend`` would get, on the real gloo ranks."""
+    route = _routing.find_route()
+    channel = dataclasses.replace(route.host, pairwise=backend == "gloo")
+    installed = dist.group.WORLD, dataclasses.replace(route, host=channel)
+    with mock.patch.object(_routing, "_installed", installed):
+        yield
+
+
+def _bits(tensor):
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return plain.view(-1).view(torch.uint8).tolist() if plain.numel() else []

@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_gather import GatherLayer, GatherMismatchError, Rows, all_gather, gather
+from tests.checks import algorithms_of, assert_close, error_of, own_rows, the_same_error
+
+GATHERS = {
+    "all_gather": all_gather,
+    "GatherLayer": lambda x: torch.cat(GatherLayer.apply(x)),
+    "dim 1": lambda x: all_gather(x.T, dim=1).T,
+    "nested": lambda x: torch.cat(all_gather({"n": ["a"], "x": (x[:, :1], x[:, 1:])})["x"], 1),
+    "Rows": lambda x: torch.cat(all_gather(Rows(x.split(2)))),
+    "complex": lambda x: all_gather(torch.complex(x, 2 * x).conj()).imag / -2,
+}
+
+
+def objective(whole, rank):
+    """Differs by rank, and its gradient comes out of einsum strided."""
+    weights = torch.arange(8.0, dtype=whole.dtype).view(2, 4) + rank
+    return torch.einsum("nc,mc->nm", weights, whole).sin().sum()
+
+
+def own_gradient(whole, split, name, backend):
+    own = own_rows(whole, split).clone().requires_grad_()
+    with algorithms_of(backend):
+        objective(GATHERS[name](own), dist.get_rank()).backward()
+    return own.grad
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("split", [(6, 4, 1), (8, 0, 3), (4, 4, 4)], ids=str)
+@pytest.mark.parametrize("name", GATHERS)
+def test_backward_sums_over_ranks(ranks, name, split, backend):
+    whole = torch.randn(sum(split), 4, dtype=torch.float64, requires_grad=True)
+    sum(objective(whole, rank) for rank in range(3)).backward()
+    gradients = ranks.run(own_gradient, whole.detach(), split, name, backend)
+    assert_close(torch.cat(gradients), whole.grad)
+
+
+def gradient_beside_blanks():
+    own = [torch.ones(2, 4, requires_grad=True), torch.empty(0, 4), None][dist.get_rank()]
+    (all_gather(own).sum() * (dist.get_rank() + 1)).backward()
+    return None if own is None else own.grad
+
+
+def test_a_rank_with_no_gradient_of_its_own_joins_the_backward_pass(ranks):
+    first, *others = ranks.run(gradient_beside_blanks)
+    assert_close(first, torch.full((2, 4), 6.0))
+    assert others == [None, None]
+
+
+def gradient_of_one_entry():
+    own = torch.ones(2, requires_grad=dist.get_rank() == 0)
+    GatherLayer.apply(own)[dist.get_rank()].sum().backward()
+    return own.grad
+
+
+def test_every_entry_of_gather_layer_is_in_the_graph(ranks):
+    assert_close(ranks.run(gradient_of_one_entry)[0], torch.ones(2))
+
+
+def half_precision_gradient():
+    own = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+    (all_gather(own) * (256, 1, 1)[dist.get_rank()]).sum().backward()
+    return own.grad.item()
+
+
+def test_half_precision_gradients_are_summed_in_float32(ranks):
+    assert ranks.run(half_precision_gradient) == [258] * 3  # in bfloat16, 256 + 1 is 256
+
+
+def backward_in_another_order():
+    results = [all_gather(torch.ones(2, requires_grad=True)) for _ in range(2)]
+    return error_of(results[dist.get_rank() % 2].sum().backward)
+
+
+def test_backward_passes_of_different_gathers_are_not_mixed(ranks):
+    errors = ranks.run(backward_in_another_order)
+    assert "all_gather.backward" in the_same_error(errors, GatherMismatchError)
+
+
+def gather_with_gradients_off_on_one_rank():
+    with torch.set_grad_enabled(dist.get_rank() != 1):
+        return error_of(all_gather, torch.ones(1, requires_grad=True))
+
+
+def test_grad_modes_must_agree(ranks):
+    message = the_same_error(ranks.run(gather_with_gradients_off_on_one_rank), GatherMismatchError)
+    assert "gradients are enabled on ranks 0, 2 but disabled on rank 1" in message
+
+
+def test_no_process_group():
+    x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: all_gather({"x": x, "s": x.sum()})["s"], x)
+    assert torch.autograd.gradcheck(lambda x: GatherLayer.apply(x)[0].mul_(2), x)
+    assert not gather(x).requires_grad
+    with torch.no_grad():
+        assert not all_gather(x).requires_grad

@@ -33,7 +33,7 @@ class RankPool:
         self._setting = None
         self._stores = 0
 
-    def run(self, task, *args, world=3, backend="gloo", **kwargs):
+    def run(self, task, *args, world=3, world_backend="gloo", **kwargs):
         while len(self._workers) < max(world, self._size):
             ours, theirs = self._context.Pipe()
             # Not a daemon, so that a rank may start DataLoader workers.
@@ -41,11 +41,11 @@ class RankPool:
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        if self._setting != (world, backend):
+        if self._setting != (world, world_backend):
             self._stores += 1
             store = f"file://{self._folder}/store{self._stores}"
-            self._call(len(self._workers), lambda rank: (_join, (rank, world, backend, store), {}))
-            self._setting = world, backend
+            self._setting = setting = world, world_backend
+            self._call(len(self._workers), lambda rank: (_join, (rank, *setting, store), {}))
         return self._call(world, lambda rank: (task, args, kwargs))
 
     def close(self):

@@ -79,6 +79,7 @@ class RankPool:
 def _serve(pipe):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # DataLoader workers need no imports
     with contextlib.suppress(EOFError):
         while True:
             message = pipe.recv_bytes()

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from lightning_gather.collectives._agreement import agree, short_name
 from lightning_gather.collectives._assembly import Assembly, split_among_parts
 from lightning_gather.collectives._plan import Output
+from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.collectives._routing import Route
 from lightning_gather.collectives._transport import communicating, sum_to_owners
 
@@ -39,13 +40,6 @@ def attach_backward(
 def graph_anchor() -> Tensor:
     """An input that makes a Function's output need a gradient on a rank where nothing else does."""
     return torch.empty(0, device="cpu", requires_grad=True)
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """``dtype``, widened to at least single precision."""
-    if dtype.is_complex:
-        return dtype if dtype.itemsize >= 8 else torch.complex64
-    return dtype if dtype.is_floating_point and dtype.itemsize >= 4 else torch.float32
 
 
 class _Gathered(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """Which process group and which device carry which data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -77,7 +78,7 @@ def install_route(
     group: ProcessGroup | None,
     device: torch.device,
     timeout: timedelta | None,
-    peer_sets: Sequence[Sequence[int]] | None = None,
+    peer_sets: list[list[int]] | None = None,
 ) -> Callable[[], None]:
     """Make ``group`` the default, with a new gloo group beside it for headers and CPU data.
 
@@ -87,6 +88,7 @@ def install_route(
     global _installed
     group = dist.group.WORLD if group is None else group
     assert group is not None
+    side_group: Any
     if peer_sets is None:
         side_group = dist.new_group(backend="gloo", timeout=timeout)
     else:

@@ -79,7 +79,7 @@ def put_together(branch: Branch, children: list[Any]) -> Any:
             return named
     if branch.kind == "named tuple":
         if not (cls and issubclass(cls, tuple)):
-            cls = collections.namedtuple(short_name, branch.keys, rename=True)
+            return collections.namedtuple(short_name, branch.keys, rename=True)(*children)
         return getattr(cls, "_make", cls)(children)
     if not dataclasses.is_dataclass(cls):
         cls = dataclasses.make_dataclass(short_name, branch.keys)

@@ -79,7 +79,7 @@ def gather_batch(route: Route, call: str, check: Callable[[], LocalPairs], wante
         a, b, scale, ids = checked[0]
         positives, extremes = b.rows.new_empty(0), []
         if len(a.rows):
-            positives = torch.linalg.vecdot(a.rows, b.rows)
+            positives = (a.rows * b.rows).sum(1)  # not a product that autocast would round
             extremes = torch.stack([a.longest(), b.longest(), positives.amin()]).tolist()
         facts = _Facts(len(a.rows), ids is not None, scale, *wanted, *extremes)
         facts_row = torch.tensor([facts], dtype=torch.float64, device="cpu")

@@ -1,13 +1,12 @@
 """The losses as functions, for models that own their temperature."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lightning_gather.collectives._precision import full_precision
 from lightning_gather.collectives._routing import find_route
 from lightning_gather.losses._batch import LocalPairs, Wanted, gather_batch
 from lightning_gather.losses._graph import attach_gradients, needs_gradient
@@ -67,22 +66,10 @@ def clip_loss(
     inputs = a, b, logit_scale
     wanted = Wanted(*map(needs_gradient, inputs))
     call = f"clip_loss(label_smoothing={label_smoothing or 0}, normalize={bool(normalize)})"
-    with _full_precision(a):
-        batch = gather_batch(find_route(group), call, check, wanted)
-    with _full_precision(batch.columns):
+    batch = gather_batch(find_route(group), call, check, wanted)
+    with full_precision(batch.columns.device.type):
         loss, *gradients = symmetric_softmax(batch, wanted, label_smoothing)
     assert loss is not None
     # An empty rank cannot show that it is training, so it takes its peers' word, if it has any.
     is_training = any(batch.wanted_anywhere) or not len(batch.columns)
     return attach_gradients(loss, inputs, gradients) if is_training else loss
-
-
-@contextlib.contextmanager
-def _full_precision(like: Any) -> Iterator[None]:
-    """Turn off autocast on the device of ``like``."""
-    device_type = like.device.type if isinstance(like, Tensor) else "cpu"
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
-            yield
-    else:
-        yield

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._autograd import accumulation_dtype
+from lightning_gather.collectives._precision import accumulation_dtype, unit_rows
 
 
 class Embeddings:
@@ -17,10 +17,7 @@ class Embeddings:
         self.rows = (given if given.ndim == 2 else given[:, None]).detach().to(dtype)
         self._lengths: Tensor | None = None
         if normalize:
-            lengths = torch.linalg.vector_norm(self.rows, dim=1, keepdim=True)
-            # An epsilon here would give a zero row a gradient that overflows float16.
-            self._lengths = lengths.masked_fill_(lengths == 0, 1)
-            self.rows = self.rows / self._lengths
+            self.rows, self._lengths = unit_rows(self.rows)
 
     def longest(self) -> Tensor:
         """An upper bound on the length of a row."""
@@ -53,7 +50,7 @@ def paired_embeddings(a: Any, b: Any, normalize: bool) -> tuple[Embeddings, Embe
             )
         if a.device != b.device:
             raise ValueError(f"a and b must be on one device, but got {a.device} and {b.device}.")
-    dtype = torch.promote_types(accumulation_dtype(a.dtype), accumulation_dtype(b.dtype))
+    dtype = accumulation_dtype(a.dtype, b.dtype)
     return Embeddings(a, dtype, normalize), Embeddings(b, dtype, normalize)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._autograd import accumulation_dtype
+from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.losses._functional import Impl, clip_loss
 from lightning_gather.losses._inputs import check_positive, check_settings
 

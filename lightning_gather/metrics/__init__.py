@@ -1,0 +1,6 @@
+"""torchmetrics metrics whose states join exactly over updates and ranks."""
+
+from lightning_gather.metrics._gather_metric import GatherMetric
+from lightning_gather.metrics._retrieval import EmbeddingRetrieval
+
+__all__ = ["EmbeddingRetrieval", "GatherMetric"]

@@ -1,0 +1,257 @@
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from lightning_gather import GatherMismatchError, Rows
+from lightning_gather.callbacks import GatherOutputs
+from tests.checks import assert_same, error_of, the_same_error
+from tests.trainers import make_trainer, sharding_warnings
+
+
+def per_sample(ids):
+    return {
+        "id": ids,
+        "name": [f"n{i}" for i in ids.tolist()],
+        "nested": (ids.numpy() * 0.5, Rows(torch.ones(i) for i in ids.tolist())),
+    }
+
+
+class Reporter(L.LightningModule):
+    def __init__(self, report=per_sample):
+        super().__init__()
+        self.report, self.weight, self.delivered = report, torch.nn.Parameter(torch.ones(())), []
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.report(batch)
+
+    validation_step = predict_step = test_step
+
+    def training_step(self, batch):
+        self.log("synced", batch.float().mean(), on_epoch=True, sync_dist=True, prog_bar=True)
+        return {"loss": self.weight * batch.sum(), "id": batch}
+
+    def on_outputs_gathered(self, outputs, stage, dataloader_idx):
+        self.delivered.append((stage, dataloader_idx, self.trainer.sanity_checking, outputs))
+        if stage == "validate" and outputs is not None:
+            self.log("count", float(len(outputs["id"])))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def loader(size, batch_size=2, **options):
+    return DataLoader(range(size), batch_size, **options)
+
+
+def run(loaders, strategy="ours", stage="test", report=per_sample, trainer_options=None, **options):
+    callback = GatherOutputs(**options)
+    trainer = make_trainer(strategy, callbacks=[callback], **trainer_options or {})
+    with sharding_warnings() as warned:
+        getattr(trainer, stage)(Reporter(report), loaders)
+    return callback.result(stage), [text for text in warned if text.startswith("GatherOutputs")]
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+@pytest.mark.parametrize(("size", "batch_size"), [(7, 2), (7, 1), (13, 4), (6, 50)])
+def test_each_sample_once_and_in_order(ranks, strategy, stage, size, batch_size):
+    results = ranks.run(run, loader(size, batch_size), strategy, stage)
+    assert_same(results, [(per_sample(torch.arange(size)), [])] * 3)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "stage"), [("ours", "predict"), ("ours", "test"), ("stock", "test")]
+)
+def test_fewer_samples_than_ranks(ranks, strategy, stage):
+    assert_same(ranks.run(run, loader(2), strategy, stage), [(per_sample(torch.arange(2)), [])] * 3)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_one_device(stage):
+    outputs, warned = run(loader(7), stage=stage)
+    assert_same((outputs, warned), (per_sample(torch.arange(7)), []))
+    assert not outputs["id"].is_inference()
+
+
+def run_on_rank_zero_alone():
+    return run(loader(7), strategy=None)[0] if dist.get_rank() == 0 else None
+
+
+def test_one_device_beside_a_live_process_group(ranks):
+    assert_same(ranks.run(run_on_rank_zero_alone)[0], per_sample(torch.arange(7)))
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+def test_a_custom_sampler_gives_its_own_order(ranks, strategy):
+    order = [6, 2, 2, 5, 0, 1, 4]
+    outputs, _ = ranks.run(run, loader(7, sampler=order), strategy)[0]
+    assert outputs["id"].tolist() == order
+
+
+def test_under_inference_mode(ranks):
+    results = ranks.run(run, loader(7), world_backend="cpu:gloo")
+    assert_same(results, [(per_sample(torch.arange(7)), [])] * 3)
+
+
+def test_a_batch_limit_counts_per_rank(ranks):
+    outputs, _ = ranks.run(run, loader(20), trainer_options={"limit_test_batches": 2})[0]
+    assert outputs["id"].tolist() == list(range(12))
+
+
+def test_keys_and_dst(ranks):
+    results = ranks.run(run, loader(3), keys="name", dst=1)
+    assert [outputs for outputs, _ in results] == [None, {"name": ["n0", "n1", "n2"]}, None]
+
+
+def with_a_loss(ids):
+    return {"id": ids, "first": ids[0], "size": len(ids)}
+
+
+def test_a_value_per_batch_is_kept_per_batch_without_the_padded_ones(ranks):
+    outputs, warned = ranks.run(run, loader(7), "stock", report=with_a_loss)[0]
+    assert (outputs["first"].tolist(), outputs["size"].tolist()) == ([0, 1, 2, 6], [2, 2, 2, 1])
+    assert not warned
+
+
+def doubled(ids):
+    return {"id": ids, "twice": ids.repeat(2)}
+
+
+def sometimes_nothing(ids):
+    return None if 1 in ids else ids
+
+
+def test_rows_that_match_no_samples_are_not_ordered_silently(ranks):
+    outputs, (warning,) = ranks.run(run, loader(6), report=doubled)[0]
+    assert outputs["id"].tolist() == list(range(6))
+    assert outputs["twice"].tolist() == [0, 3, 0, 3, 1, 4, 1, 4, 2, 5, 2, 5]
+    assert 'outputs["twice"] do not match the samples' in warning
+
+
+def test_a_step_may_return_nothing(ranks):
+    outputs, _ = ranks.run(run, loader(9), report=sometimes_nothing)[0]
+    assert outputs.tolist() == [0, 2, 3, 5, 6, 7, 8]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter([[4, 0, 3, 1, 2], [], [6, 5, 0]][dist.get_rank()])
+
+
+class Backwards(BatchSampler):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+def backwards_loader():
+    return DataLoader(range(7), batch_sampler=Backwards(range(7), 2, False))
+
+
+@pytest.mark.parametrize("make_loader", [lambda: DataLoader(Stream(), 2), backwards_loader])
+def test_an_unknown_order_warns_unless_ids_decide(ranks, make_loader):
+    (outputs, warned), *others = ranks.run(run, make_loader())
+    assert outputs["id"].tolist() in ([4, 0, 3, 1, 2, 6, 5, 0], [6, 0, 3, 0, 1, 4, 1, 2, 5])
+    assert ["order cannot be known" in text for text in warned] == [True]
+    assert [warned for _, warned in others] == [[], []]
+    results = ranks.run(run, make_loader(), id_key="name")
+    assert_same(results, [(per_sample(torch.arange(7)), [])] * 3)
+
+
+def of_both(batch):
+    return torch.stack(batch, 1)
+
+
+def run_combined():
+    return run(CombinedLoader([loader(6), loader(6)], "min_size"), report=of_both)
+
+
+def test_loaders_that_are_combined_have_no_known_order(ranks):
+    outputs, (warning,) = ranks.run(run_combined)[0]
+    assert outputs[:, 0].tolist() == [0, 3, 1, 4, 2, 5]
+    assert "order cannot be known" in warning
+
+
+def fit(strategy):
+    callback, model = GatherOutputs(("train", "validate"), keys=["id"]), Reporter()
+    trainer = make_trainer(
+        strategy,
+        callbacks=[TQDMProgressBar(), callback],
+        enable_progress_bar=True,
+        max_epochs=2,
+        num_sanity_val_steps=1,
+    )
+    trainer.fit(model, loader(7), {"a": loader(10), "b": loader(4)})
+    return [entry[:3] for entry in model.delivered], [
+        callback.result(*where)["id"].tolist()
+        for where in [("train",), ("validate",), ("validate", 1)]
+    ]
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+def test_a_fit_with_several_loaders_and_the_progress_bar(ranks, strategy):
+    sanity = [("validate", 0, True), ("validate", 1, True)]
+    epoch = [("validate", 0, False), ("validate", 1, False), ("train", 0, False)]
+    for delivered, (training, first, second) in ranks.run(fit, strategy):
+        assert delivered == sanity + 2 * epoch
+        assert (sorted(training), first, second) == (list(range(7)), list(range(10)), [0, 1, 2, 3])
+
+
+def test_a_value_logged_in_the_hook_feeds_early_stopping():
+    callbacks = [GatherOutputs(), EarlyStopping("count", patience=1)]
+    trainer = make_trainer(callbacks=callbacks, max_epochs=9)
+    trainer.fit(Reporter(), loader(4), loader(5))
+    assert (trainer.current_epoch, trainer.callback_metrics["count"]) == (2, 5)
+
+
+def test_outputs_are_copied_as_they_arrive():
+    tensor, array = torch.zeros(2, dtype=torch.int64), np.zeros(2)
+
+    def reuse(ids):
+        array[:] = tensor.copy_(ids).numpy()
+        return tensor, array
+
+    outputs, _ = run(loader(4), report=reuse)
+    assert outputs[0].tolist() == outputs[1].tolist() == [0, 1, 2, 3]
+
+
+def unpackable_at_four(ids):
+    return {"id": ids, "extra": object() if 4 in ids else None}
+
+
+def ragged(ids):
+    return torch.ones(len(ids), int(ids[0]) // 6 + 1)
+
+
+def fail(size, report, **options):
+    error = error_of(run, loader(size), report=report, **options)
+    assert_same(run(loader(4))[0], per_sample(torch.arange(4)))
+    return error
+
+
+@pytest.mark.parametrize(
+    ("size", "report", "options", "kind", "words"),
+    [
+        (10**6, per_sample, {"keys": ["nome"]}, ValueError, "keys names ['nome'], but the step"),
+        (10**6, with_a_loss, {"id_key": "first"}, ValueError, "one number or string for each row"),
+        (10**6, ragged, {"id_key": "id"}, TypeError, "id_key needs the step to return a dict"),
+        (10**6, unpackable_at_four, {}, TypeError, 'rank 1: outputs["extra"] cannot be gathered'),
+        (7, per_sample, {"dst": 3}, ValueError, "dst must be a rank below 3"),
+        (12, ragged, {}, GatherMismatchError, "wrap samples of different sizes in Rows"),
+    ],
+)
+def test_bad_outputs_raise_on_every_rank(ranks, size, report, options, kind, words):
+    assert words in the_same_error(ranks.run(fail, size, report, **options), kind)
+
+
+def test_result_says_why_it_has_nothing():
+    with pytest.raises(RuntimeError, match="on_outputs_gathered"):
+        GatherOutputs().result("test")
+    with pytest.raises(ValueError, match="stage must be one of"):
+        GatherOutputs().result("train")
+    with pytest.raises(ValueError, match="stages must be among"):
+        GatherOutputs("val")

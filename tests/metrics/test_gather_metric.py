@@ -1,0 +1,238 @@
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torchmetrics import MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
+
+from lightning_gather import GatherMismatchError, Rows, all_gather
+from lightning_gather.metrics import GatherMetric
+from tests.checks import assert_same, error_of, recorded_calls, the_same_error
+
+
+class Echo(GatherMetric):
+    """Returns its gather states as `compute` sees them."""
+
+    fails = False
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.add_gather_state("ids", persistent=True)
+        self.add_gather_state("details", persistent=True)
+
+    def update(self, ids, details):
+        self.ids.append(ids)
+        if details == "refused":
+            raise ValueError("refused")
+        self.details.append(details)
+
+    def compute(self):
+        if self.fails:
+            raise ZeroDivisionError
+        return {"ids": self.ids, "details": self.details}
+
+
+class QuickEcho(Echo):
+    full_state_update = False
+
+
+def batch(*ids):
+    details = {"name": [f"n{i}" for i in ids], "boxes": Rows(torch.ones(i + 2, 2) for i in ids)}
+    return {"ids": torch.tensor(ids, dtype=torch.int32), "details": details}
+
+
+def updated(updates, cls=Echo, **options):
+    metric = cls(**options)
+    for ids in updates:
+        metric.update(**batch(*ids))
+    return metric
+
+
+def compute_own(by_rank, **options):
+    metric = updated(by_rank[dist.get_rank()], **options)
+    with warnings.catch_warnings(), recorded_calls() as calls:
+        warnings.simplefilter("error")
+        return metric.compute(), len(calls)
+
+
+def test_uneven_updates_join_in_one_collective(ranks):
+    by_rank = [[], [(0, 1), (), (2,)], [(3, 4)]]
+    assert_same(ranks.run(compute_own, by_rank), [(batch(0, 1, 2, 3, 4), 1)] * 3)
+
+
+def test_one_process_sees_the_same():
+    assert_same(updated([(0, 1), (2,)]).compute(), batch(0, 1, 2))
+
+
+def test_id_state_sorts_and_drops_padding(ranks):
+    by_rank = [[(0, 3), (6,)], [(1, 4), (0,)], [(2, 5), (1,)]]
+    for result, _ in ranks.run(compute_own, by_rank, id_state="ids"):
+        assert_same(result, batch(*range(7)))
+
+
+def test_id_state_needs_a_row_for_each_id():
+    metric = Echo(id_state="ids")
+    metric.update(["b", "a"], [1])
+    with pytest.raises(ValueError, match="details has 1 rows but ids has 2"):
+        metric.compute()
+    with pytest.raises(ValueError, match="id_state must be one of"):
+        updated([(1,)], id_state="names").compute()
+
+
+def test_sync_on_compute_off_joins_this_rank_alone(ranks):
+    results = ranks.run(compute_own, [[(0,), (1,)], [(2, 3)], [(4, 5)]], sync_on_compute=False)
+    assert_same(results, [(batch(first, first + 1), 0) for first in (0, 2, 4)])
+
+
+class Mixed(GatherMetric):
+    def __init__(self):
+        super().__init__()
+        self.add_gather_state("gathered")
+        self.add_state("total", torch.tensor(0), "sum")
+        self.add_state("largest", torch.tensor(-1.0), "max")
+        self.add_state("joined", [], "cat")
+        self.add_state("listed", [], None)
+
+    def update(self, values):
+        self.gathered.append(values)
+        self.total = self.total + values.double().sum(0)  # changes its dtype and shape
+        self.largest = self.largest.maximum(values.max())
+        self.joined.append(values)
+        self.listed.append(values)
+
+    def compute(self):
+        return self.gathered, self.total, self.largest, dim_zero_cat(self.joined), self.listed
+
+
+def compute_mixed(by_rank):
+    metric = Mixed()
+    for values in by_rank[dist.get_rank() if dist.is_initialized() else 0]:
+        metric.update(values)
+    return metric.compute()
+
+
+def test_ordinary_states_travel_beside_gather_states(ranks):
+    updates = list(torch.arange(12, dtype=torch.int32).view(6, 2).split([3, 1, 2]))
+    expected = compute_mixed([updates])
+    assert_same(ranks.run(compute_mixed, [updates[:2], [], updates[2:]]), [expected] * 3)
+
+
+def compute_twice():
+    metric = updated([(dist.get_rank(),)])
+    metric.compute()
+    if dist.get_rank() == 2:
+        metric.update(**batch(3))
+    return metric.compute()
+
+
+def test_no_rank_returns_a_stale_value(ranks):
+    assert_same(ranks.run(compute_twice), [batch(0, 1, 2, 3)] * 3)
+
+
+def compute_in_subgroup():
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        return None
+    try:
+        return updated([(dist.get_rank(),)], process_group=group).compute()
+    finally:
+        dist.destroy_process_group(group)
+
+
+def test_process_group(ranks):
+    assert_same(ranks.run(compute_in_subgroup), [None, batch(1, 2), batch(1, 2)])
+
+
+def fail_to_compute(fault):
+    metric = updated([] if fault == "no data" else [(dist.get_rank(),)])
+    if fault == "shape" and dist.get_rank() == 1:
+        metric.update(torch.ones(1, 2, dtype=torch.int32), None)
+    kept = copy.deepcopy(metric.metric_state)
+    is_elsewhere = fault == "call" and dist.get_rank() == 0
+    error = error_of(lambda: all_gather(1) if is_elsewhere else metric.compute())
+    assert_same(metric.metric_state, kept)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("no data", RuntimeError, "Echo.compute: there is no data"),
+        ("shape", GatherMismatchError, "ids has shape (1,) on update 0 but (1, 2) on update 1"),
+        ("call", GatherMismatchError, "all_gather on rank 0 but Echo.compute on ranks 1-2"),
+    ],
+)
+def test_failures_reach_every_rank_and_keep_the_states(ranks, fault, kind, words):
+    assert words in the_same_error(ranks.run(fail_to_compute, fault), kind)
+
+
+@pytest.mark.parametrize("cls", [Echo, QuickEcho])
+def test_forward_returns_the_batch_and_accumulates(cls):
+    metric = updated([(0, 1)], cls)
+    first = metric.ids[0]
+    assert_same(metric(**batch(2, 3)), batch(2, 3))
+    assert metric.ids[0] is first  # earlier updates are not cloned
+    assert_same(metric.compute(), batch(0, 1, 2, 3))
+
+
+def forward_own(sync):
+    metric = QuickEcho(dist_sync_on_step=sync)
+    return metric(**batch(2 * dist.get_rank(), 2 * dist.get_rank() + 1)), metric.compute()
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_forward_communicates_only_on_request(ranks, sync):
+    whole = batch(*range(6))
+    assert_same(ranks.run(forward_own, sync)[1], (whole if sync else batch(2, 3), whole))
+
+
+@pytest.mark.parametrize("cls", [Echo, QuickEcho])
+def test_a_failure_loses_nothing(cls):
+    metric = updated([(0, 1)], cls)
+    for call in (metric.update, metric):
+        with pytest.raises(ValueError, match="refused"):
+            call(torch.ones(1), "refused")
+    metric.fails = True
+    for call in (metric.compute, lambda: metric(**batch(9))):
+        with pytest.raises(ZeroDivisionError):
+            call()
+    metric.fails = False
+    metric.update(**batch(2))
+    assert_same(metric.compute(), batch(0, 1, 2))
+
+
+def test_states_leave_the_graph():
+    metric = Echo(compute_on_cpu=True)
+    metric.update([1], {"x": Rows([torch.ones(2, requires_grad=True) * 2])})
+    assert not metric.details[0]["x"][0].requires_grad
+
+
+def test_it_behaves_as_any_metric():
+    metric = updated([(0, 1)], QuickEcho)
+    restored = QuickEcho()
+    restored.load_state_dict(metric.state_dict())
+    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric)), restored):
+        twin.merge_state(updated([(2,)], QuickEcho))
+        assert_same(twin.compute(), batch(2, 0, 1))
+    assert metric in set(torch.nn.Sequential(metric).modules())
+    assert_same(metric.half().compute(), batch(0, 1))
+    assert metric.to("meta").details[0]["boxes"][1].is_meta
+    metric.reset()
+    assert metric.metric_state == {"ids": [], "details": []}
+
+
+def test_manual_sync_and_reset():
+    metric = updated([(0, 1)])
+    metric.sync()
+    assert_same(metric.ids, batch(0, 1)["ids"])
+    metric.reset()
+    assert metric.ids == []
+
+
+def test_a_collection():
+    collection = MetricCollection({"echo": Echo(), "mixed": Mixed()})
+    collection.update(values=torch.ones(2), **batch(0, 1))
+    assert collection.compute()["details"]["name"] == ["n0", "n1"]

@@ -71,9 +71,8 @@ def slowest(values):
 def print_heading(packages, columns):
     if dist.get_rank() == 0:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-        print(
-            f"{dist.get_world_size()} gloo ranks, one thread each, {platform.machine()}; {versions}\n"
-        )
+        ranks = f"{dist.get_world_size()} gloo ranks, one thread each"
+        print(f"\n{ranks}, {platform.machine()}; {versions}\n")
     print_row(columns)
     print_row(["---"] * len(columns))
 

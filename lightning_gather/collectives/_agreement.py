@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gather.collectives import _frames
-from lightning_gather.collectives._bytes import count_bytes, fuse
+from lightning_gather.collectives._bytes import count_bytes, fuse, wrap_bytes
 from lightning_gather.collectives._errors import (
     PEER_ERRORS,
     GatherMismatchError,
@@ -25,7 +25,7 @@ _tickets = itertools.count()
 
 class Agreement(NamedTuple):
     statements: tuple[bytes, ...]  # by rank
-    payloads: list[Tensor | None]  # by rank, the fused payload if it rode in the header
+    payloads: list[memoryview]  # by rank, the payload's bytes if they rode in the header
     ticket: int  # identifies this call, alike on every rank
 
 
@@ -44,7 +44,7 @@ def agree(
     if route.size == 1:
         if failure is not None:
             raise failure
-        return Agreement((statement,), [None], 0)
+        return Agreement((statement,), [memoryview(b"")], 0)
     failure_type = ""
     if failure is not None:
         failure_type = type(failure).__name__
@@ -72,13 +72,13 @@ def short_name(call: str) -> str:
 
 def _exchange_headers(
     channel: Channel, call: str, note: bytes, payload: Sequence[Tensor]
-) -> tuple[list[bytes], list[Tensor | None], int]:
+) -> tuple[list[bytes], list[memoryview], int]:
     size = _frames.frame_bytes(len(channel.ranks))
     rides = 0 < count_bytes(payload) <= _frames.room_for_payload(note, size)
     riding = fuse(payload, _CPU).numpy().tobytes() if rides else b""
     own = _frames.encode_frame(next(_tickets), note, riding, size)
     with communicating(short_name(call)):
-        received = gather_equal(channel, _wrap(own)).cpu().numpy()
+        received = gather_equal(channel, wrap_bytes(own)).cpu().numpy()
     try:
         frames = [_frames.decode_frame(row.data) for row in received]
         bodies = _complete_bodies(channel, call, note, frames)
@@ -88,8 +88,7 @@ def _exchange_headers(
             f"{short_name(call)}: a rank's header cannot be read: {error}. That rank is in a "
             "collective of another library, or runs another release of lightning_gather."
         ) from None
-    payloads = [_wrap(payload) if payload else None for _, payload in opened]
-    return [note for note, _ in opened], payloads, frames[0].ticket
+    return [note for note, _ in opened], [payload for _, payload in opened], frames[0].ticket
 
 
 def _complete_bodies(
@@ -100,16 +99,13 @@ def _complete_bodies(
     late: list[list[Tensor]] = [[] for _ in frames]
     for rank, frame in enumerate(frames):
         if frame.body is None:
-            body = bytearray(note if rank == channel.rank else frame.note_bytes)
-            bodies[rank], late[rank] = memoryview(body), [_wrap(body)]
+            body = bytearray(frame.note_bytes)
+            bodies[rank], late[rank] = memoryview(body), [wrap_bytes(body)]
     if any(late):
+        own = [wrap_bytes(bytearray(note))] if late[channel.rank] else []
         with communicating(short_name(call)):
-            exchange_blocks(channel, late)
+            exchange_blocks(channel, own, late)
     return [body for body in bodies if body is not None]
-
-
-def _wrap(buffer: bytearray | memoryview) -> Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 def _peer_failure(

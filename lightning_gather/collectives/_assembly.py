@@ -1,6 +1,7 @@
 """The memory that a plan's result lands in, and the result itself once it has landed."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gather.collectives._bytes import as_bytes, pour
 from lightning_gather.collectives._leaves import array_bytes, array_dtype, decode_text
 from lightning_gather.collectives._packing import Node, pack
 from lightning_gather.collectives._plan import Naming, Output, Plan, make_plan
@@ -17,7 +19,7 @@ from lightning_gather.collectives._structure import Branch, put_together
 class Assembly:
     """Allocates the result, so that each source's blocks can be written straight into it.
 
-    ``sinks[source][position]`` has the shape of that block, or is None for a block with no rows.
+    ``sinks[source][position]`` is the sink of that block, or None for a block with no bytes.
     """
 
     def __init__(self, plan: Plan, device_of: Callable[[Output], torch.device]) -> None:
@@ -30,15 +32,15 @@ class Assembly:
             else:
                 buffer, sinks = _allocate_on_host(output)
             self.buffers.append(buffer)
-            for (source, position, leaf), sink in zip(output.parts, sinks, strict=True):
-                if leaf.has_elements:
+            for (source, position, _, nbytes), sink in zip(output.parts, sinks, strict=True):
+                if nbytes:
                     self.sinks[source][position] = sink
 
     def fill(self, source: int, blocks: Sequence[Tensor]) -> None:
         """Copy in a source whose blocks are at hand."""
         for sink, block in zip(self.sinks[source], blocks, strict=True):
             if sink is not None:
-                sink.copy_(block.detach() if block.requires_grad else block)
+                pour(block.detach() if block.requires_grad else block, sink)
 
     def finish(self, allow_pickle: bool = False) -> Any:
         def build(node: Node) -> Any:
@@ -61,8 +63,8 @@ def join(items: Sequence[Any], *, call: str, root: str, noun: str, shape_hint: s
     plan = make_plan([schema for schema, _ in packed], 0, True, naming)
 
     def device_of(output: Output) -> torch.device:
-        source, position, _ = output.parts[0]
-        return packed[source][1][position].device
+        first = output.parts[0]
+        return packed[first.source][1][first.position].device
 
     assembly = Assembly(plan, device_of)
     for source, (_, blocks) in enumerate(packed):
@@ -70,33 +72,33 @@ def join(items: Sequence[Any], *, call: str, root: str, noun: str, shape_hint: s
     return assembly.finish()
 
 
-def split_among_parts(output: Output, whole: Tensor) -> Sequence[Tensor]:
-    """Views of ``whole``, which is shaped like the output, one for each part."""
-    if output.dim is None:
-        return [whole]
-    if not output.parts[0].leaf.shape:
-        return whole.unbind()
-    return whole.split_with_sizes(
-        [part.leaf.shape[output.dim] for part in output.parts], output.dim
-    )
-
-
 def _allocate_tensor(output: Output, device: torch.device) -> tuple[Any, Sequence[Tensor]]:
     whole = torch.empty(output.leaf.shape, dtype=getattr(torch, output.leaf.dtype), device=device)
-    return whole, split_among_parts(output, whole)
+    return whole, _sinks_in(whole, output)
 
 
 def _allocate_on_host(output: Output) -> tuple[Any, Sequence[Tensor]]:
     """One array for the whole, or else a list with a buffer for each part."""
-    leaves = [part.leaf for part in output.parts]
+    parts = output.parts
     if output.leaf.text_bytes:
-        texts = [torch.empty(leaf.text_bytes, dtype=torch.uint8, device="cpu") for leaf in leaves]
-        return texts, texts
-    if all(leaf.dtype == output.leaf.dtype for leaf in leaves):
+        sizes = [part.nbytes for part in parts]
+        texts = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split_with_sizes(sizes)
+        return list(texts), texts
+    if all(part.leaf.dtype == output.leaf.dtype for part in parts):
         whole = np.empty(output.leaf.shape, array_dtype(output.leaf.dtype))
-        return whole, split_among_parts(output, array_bytes(whole))
-    strings = [np.empty(leaf.shape, array_dtype(leaf.dtype)) for leaf in leaves]
-    return strings, [array_bytes(array) for array in strings]
+        return whole, _sinks_in(array_bytes(whole), output)
+    strings = [np.empty(part.leaf.shape, array_dtype(part.leaf.dtype)) for part in parts]
+    return strings, [array_bytes(array).view(-1) for array in strings]
+
+
+def _sinks_in(whole: Tensor, output: Output) -> Sequence[Tensor]:
+    flat, sizes = as_bytes(whole), [part.nbytes for part in output.parts]
+    stripes = math.prod(output.leaf.shape[: output.dim or 0])
+    if len(sizes) == 1:
+        return [flat]
+    if stripes == 1 or not len(flat):
+        return flat.split_with_sizes(sizes)
+    return flat.view(stripes, -1).split_with_sizes([size // stripes for size in sizes], 1)
 
 
 def _finish_leaf(output: Output, buffer: Any, allow_pickle: bool) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_gather.collectives._agreement import agree, short_name
-from lightning_gather.collectives._assembly import Assembly, split_among_parts
+from lightning_gather.collectives._assembly import Assembly
 from lightning_gather.collectives._plan import Output
 from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.collectives._routing import Route
@@ -63,7 +63,7 @@ class _Gathered(torch.autograd.Function):
         lanes: dict[tuple[str, torch.dtype], list[dict[int, Tensor]]] = {}
         for output, gradient in zip(outputs, gradients, strict=True):
             key = output.leaf.device, accumulation_dtype(gradient.dtype)
-            for part, piece in zip(output.parts, split_among_parts(output, gradient), strict=True):
+            for part, piece in zip(output.parts, _by_part(output, gradient), strict=True):
                 if part.leaf.requires_grad and piece.numel():
                     lane = lanes.get(key) or lanes.setdefault(key, [{} for _ in route.ranks])
                     lane[part.source][part.position] = piece
@@ -73,6 +73,15 @@ class _Gathered(torch.autograd.Function):
                 for position, total in _sum_lane(route, lane, dtype).items():
                     own[position] = total
         return None, None, None, *own
+
+
+def _by_part(output: Output, gradient: Tensor) -> Sequence[Tensor]:
+    if output.dim is None:
+        return [gradient]
+    if not output.parts[0].leaf.shape:
+        return gradient.unbind()
+    sizes = [part.leaf.shape[output.dim] for part in output.parts]
+    return gradient.split_with_sizes(sizes, output.dim)
 
 
 def _sum_lane(route: Route, lane: list[dict[int, Tensor]], dtype: torch.dtype) -> dict[int, Tensor]:

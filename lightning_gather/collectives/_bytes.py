@@ -1,9 +1,15 @@
-"""Tensors of any dtype and layout as flat bytes, which every backend can carry."""
+"""Tensors of any dtype and layout as flat bytes, which every backend can carry.
+
+A source is a tensor whose elements travel in row-major order. Its sink is a uint8 view of the
+result with as many bytes, and is flat unless the ranks are joined along an inner dimension.
+"""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+ALIGNMENT = 16  # the widest element
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -14,51 +20,75 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def fuse(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The bytes of ``tensors`` end to end on ``device``."""
-    if not tensors:
+def wrap_bytes(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def fuse(sources: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The bytes of ``sources`` end to end on ``device``."""
+    if not sources:
         return torch.empty(0, dtype=torch.uint8, device=device)
-    pieces = [as_bytes(tensor).to(device) for tensor in tensors]
+    pieces = [as_bytes(each if each.device == device else each.to(device)) for each in sources]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
-    """Fill ``sinks`` from bytes that ``fuse`` made of tensors of their shapes."""
-    pieces = fused.split_with_sizes([sink.nbytes for sink in sinks])
-    for sink, piece in zip(sinks, pieces, strict=True):
-        if piece.storage_offset() % sink.itemsize:
-            piece = piece.clone()  # a view as a wider dtype must be aligned
-        sink.copy_(piece.view(sink.dtype).view_as(sink))
+    """Deal the bytes of ``fused`` to ``sinks``."""
+    sizes, device = [sink.nbytes for sink in sinks], fused.device
+    if len(sinks) > 1 and all(sink.ndim == 1 and sink.device == device for sink in sinks):
+        torch.split_with_sizes_copy(fused, sizes, out=list(sinks))  # one kernel on a GPU
+        return
+    for sink, piece in zip(sinks, fused.split_with_sizes(sizes), strict=True):
+        sink.copy_(piece.view_as(sink))
+
+
+def pour(source: Tensor, sink: Tensor) -> None:
+    """Copy a source into its sink, with no buffer between them."""
+    sink.view(source.dtype).view_as(source).copy_(source)
+
+
+def is_flat_on(device: torch.device, sinks: Sequence[Tensor]) -> bool:
+    """Whether a backend can write straight into ``sinks``."""
+    return len(sinks) == 1 and sinks[0].ndim == 1 and sinks[0].device == device
 
 
 def count_bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    return sum([tensor.nbytes for tensor in tensors])
 
 
-def split_into_chunks(tensors: Sequence[Tensor], limit: int | None) -> list[list[Tensor]]:
-    """Group views of ``tensors`` into chunks of at most ``limit`` bytes, or of one element.
+def split_into_chunks(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Views of ``tensors``, in groups of at most ``limit`` bytes, or else of ``ALIGNMENT``.
 
-    The cuts follow from shapes and dtypes alone, so sender and receiver make the same ones.
+    The cuts follow from the sizes in bytes alone, so sources and their sinks get the same ones.
     """
-    if limit is None:
-        return [list(tensors)]
-    chunks: list[list[Tensor]] = []
-    room = 0
+    limit = max(limit, ALIGNMENT)
+    chunk: list[Tensor] = []
+    room = limit
     for tensor in tensors:
-        for piece in _cut(tensor, limit):
-            if piece.nbytes > room:
-                chunks.append([])
-                room = limit
-            chunks[-1].append(piece)
-            room -= piece.nbytes
-    return chunks
+        start, end, itemsize = 0, tensor.nbytes, tensor.itemsize
+        while start < end:
+            taken = end - start if end - start <= room else room - room % ALIGNMENT
+            if taken:
+                chunk += _elements(tensor, start // itemsize, (start + taken) // itemsize)
+                start, room = start + taken, room - taken
+            else:
+                yield chunk
+                chunk, room = [], limit
+    if chunk:
+        yield chunk
 
 
-def _cut(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    if tensor.nbytes <= limit or tensor.ndim == 0:
-        yield tensor
-    elif rows := limit // (tensor.nbytes // len(tensor)):
-        yield from tensor.split(rows)
-    else:
-        for row in tensor.unbind():
-            yield from _cut(row, limit)
+def _elements(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
+    """Views that hold a range of the elements in row-major order."""
+    if stop - start in (0, tensor.numel()):
+        return [tensor] if stop > start else []
+    if tensor.is_contiguous() or tensor.ndim == 1:
+        return [tensor.view(-1)[start:stop]]
+    width = tensor.numel() // len(tensor)
+    (first, head), (last, tail) = divmod(start, width), divmod(stop, width)
+    if first == last:
+        return _elements(tensor[first], head, tail)
+    views = _elements(tensor[first], head, width) if head else []
+    if (whole_rows := tensor[first + bool(head) : last]).numel():
+        views.append(whole_rows)
+    return views + (_elements(tensor[last], 0, tail) if tail else [])

@@ -11,16 +11,17 @@ from torch import Tensor
 from lightning_gather.collectives._agreement import Agreement, agree, short_name
 from lightning_gather.collectives._assembly import Assembly
 from lightning_gather.collectives._autograd import attach_backward
-from lightning_gather.collectives._bytes import unfuse
+from lightning_gather.collectives._bytes import unfuse, wrap_bytes
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.collectives._leaves import Leaf, block_format
+from lightning_gather.collectives._leaves import Leaf, block_bytes
 from lightning_gather.collectives._packing import decode_schema, encode_schema, pack
 from lightning_gather.collectives._plan import Naming, Output, Plan, make_plan
 from lightning_gather.collectives._routing import Channel, Route
 from lightning_gather.collectives._transport import communicating, exchange_blocks
 
 _SETTINGS = struct.Struct("<?Q")  # whether gradients are on, and chunk_bytes or 0
-_CACHED_STATEMENT_BYTES = 2**16
+_CACHED_STATEMENT_BYTES = 2**19  # a large world's, as long as each fits in its frame
+_ONE_BYTE = wrap_bytes(bytearray(1))
 
 
 class Options(NamedTuple):
@@ -49,9 +50,11 @@ def exchange(route: Route, call: str, produce: Callable[[], Any], options: Optio
         agree(route, call, failure=error)
         raise
     blocks = [block.detach() if block.requires_grad else block for block in originals]
-    riding = (
-        _blocks_on(route, route.header_channel, schema.leaves, blocks) if route.size > 1 else []
-    )
+    sources = [
+        block if leaf.has_elements and block.nbytes else None
+        for leaf, block in zip(schema.leaves, blocks, strict=True)
+    ]
+    riding = _on(route, route.header_channel, schema.leaves, sources) if route.size > 1 else []
     agreement = agree(route, call, statement, riding)
 
     naming = Naming(short_name(call), options.root, "rank", route.ranks, options.shape_hint)
@@ -62,11 +65,13 @@ def exchange(route: Route, call: str, produce: Callable[[], Any], options: Optio
     dst = None if options.dst is None else route.ranks.index(options.dst)
     if dst not in (None, route.rank):
         stand_ins = [[_stand_in(leaf) for leaf in leaves] for leaves in plan.leaves]
-        _send(route, naming.call, plan, agreement, blocks, stand_ins, dst, chunk_bytes)
+        _send(route, naming.call, plan, agreement, sources, stand_ins, dst, chunk_bytes)
         return None
     assembly = Assembly(plan, functools.partial(_output_device, route, blocks))
-    _send(route, naming.call, plan, agreement, blocks, assembly.sinks, dst, chunk_bytes)
-    assembly.fill(route.rank, blocks)
+    if route.size == 1:
+        assembly.fill(0, blocks)
+    else:
+        _send(route, naming.call, plan, agreement, sources, assembly.sinks, dst, chunk_bytes)
     if records_grad:
         attach_backward(route, naming.call, agreement.ticket, assembly, originals)
     return assembly.finish(options.allow_pickle)
@@ -111,49 +116,52 @@ def _send(
     call: str,
     plan: Plan,
     agreement: Agreement,
-    blocks: Sequence[Tensor],
+    sources: Sequence[Tensor | None],
     sinks: Sequence[Sequence[Tensor | None]],
     dst: int | None,
     chunk_bytes: int | None,
 ) -> None:
-    """Fill the peers' sinks, with one exchange on each channel that still has data to carry."""
-    if route.size == 1:
-        return
+    """Fill the sinks, with one exchange on each channel that still has data to carry."""
     for channel in filter(None, (route.host, route.accelerator)):
-        by_rank = [
-            _blocks_on(route, channel, leaves, blocks if rank == route.rank else sinks[rank])
-            for rank, leaves in enumerate(plan.leaves)
-        ]
-        for rank, payload in enumerate(agreement.payloads):
-            if payload is not None and channel is route.header_channel:
-                if rank != route.rank and dst in (None, route.rank):
-                    unfuse(payload, by_rank[rank])
+        by_rank = [_on(route, channel, *each) for each in zip(plan.leaves, sinks, strict=True)]
+        if channel is route.header_channel and any(agreement.payloads):
+            riders = [rank for rank, payload in enumerate(agreement.payloads) if payload]
+            if dst in (None, route.rank):
+                ridden = wrap_bytes(bytearray().join(agreement.payloads))
+                unfuse(ridden, [sink for rank in riders for sink in by_rank[rank]])
+            for rank in riders:
                 by_rank[rank] = []
         if any(by_rank):
+            own = (
+                _on(route, channel, plan.leaves[route.rank], sources) if by_rank[route.rank] else []
+            )
             with communicating(call):
-                exchange_blocks(channel, by_rank, dst, chunk_bytes)
+                exchange_blocks(channel, own, by_rank, dst, chunk_bytes)
 
 
-def _blocks_on(
-    route: Route, channel: Channel, leaves: Sequence[Leaf], blocks: Sequence[Tensor | None]
+def _on(
+    route: Route, channel: Channel, leaves: Sequence[Leaf], tensors: Sequence[Tensor | None]
 ) -> list[Tensor]:
+    """The sources or sinks of those leaves that take ``channel``."""
+    if route.host is None or route.accelerator is None:
+        return [tensor for tensor in tensors if tensor is not None]
     return [
-        block
-        for leaf, block in zip(leaves, blocks, strict=True)
-        if block is not None and leaf.has_elements and route.channel_for(leaf.device) is channel
+        tensor
+        for leaf, tensor in zip(leaves, tensors, strict=True)
+        if tensor is not None and route.channel_for(leaf.device) is channel
     ]
 
 
-def _stand_in(leaf: Leaf) -> Tensor:
-    """The shape of a block without its memory."""
-    shape, dtype = block_format(leaf)
-    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+def _stand_in(leaf: Leaf) -> Tensor | None:
+    """The size of a sink without its memory."""
+    size = block_bytes(leaf)
+    return _ONE_BYTE.expand(size) if size else None
 
 
 def _output_device(route: Route, blocks: Sequence[Tensor], output: Output) -> torch.device:
     device_type = output.leaf.device
     if device_type != "cpu":
-        for source, position, leaf in output.parts:
+        for source, position, leaf, _ in output.parts:
             if source == route.rank and leaf.device == device_type:
                 return blocks[position].device
         for block in blocks:

@@ -1,6 +1,7 @@
 """One leaf of the user's data as a description and a block, the tensor that travels."""
 
 import ast
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_gather.collectives._bytes import wrap_bytes
 from lightning_gather.collectives._values import decode_values, encode_values
 
 NUMBER_DTYPES = ("bool", "int64", "float64", "complex128")  # each holds the ones before it
@@ -50,7 +52,7 @@ def encode_leaf(value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
     else:
         leaf, values = _describe_single(value), [value]
     text = bytearray(encode_values(values, allow_pickle=allow_pickle), "ascii")
-    return leaf._replace(text_bytes=len(text)), torch.frombuffer(text, dtype=torch.uint8)
+    return leaf._replace(text_bytes=len(text)), wrap_bytes(text)
 
 
 def decode_text(leaf: Leaf, block: Tensor, allow_pickle: bool) -> Any:
@@ -65,13 +67,12 @@ def decode_text(leaf: Leaf, block: Tensor, allow_pickle: bool) -> Any:
     return values[0]
 
 
-def block_format(leaf: Leaf) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and dtype of the leaf's block."""
+def block_bytes(leaf: Leaf) -> int:
+    """How many bytes of the leaf travel."""
     if leaf.text_bytes:
-        return (leaf.text_bytes,), torch.uint8
-    if leaf.kind == "array":
-        return (*leaf.shape, array_dtype(leaf.dtype).itemsize), torch.uint8
-    return leaf.shape, getattr(torch, leaf.dtype)
+        return leaf.text_bytes if leaf.has_elements else 0
+    dtype = array_dtype(leaf.dtype) if leaf.kind == "array" else getattr(torch, leaf.dtype)
+    return math.prod(leaf.shape) * dtype.itemsize
 
 
 def array_dtype(name: str) -> np.dtype[Any]:

@@ -7,8 +7,10 @@ schemas alone, so every rank makes the same one.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from lightning_gather.collectives._errors import GatherMismatchError, contrast, shorten
-from lightning_gather.collectives._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_format
+from lightning_gather.collectives._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_bytes
 from lightning_gather.collectives._packing import Node, Schema
 from lightning_gather.collectives._structure import Branch, child_paths
 
@@ -25,6 +27,7 @@ class Part(NamedTuple):
     source: int
     position: int  # in that source's leaves and blocks
     leaf: Leaf
+    nbytes: int
 
 
 class Output(NamedTuple):
@@ -63,7 +66,7 @@ def make_plan(schemas: Sequence[Schema], dim: int, concat: bool, naming: Naming)
 def can_have_gradient(leaf: Leaf) -> bool:
     if leaf.kind != "tensor":
         return False
-    dtype = block_format(leaf)[1]
+    dtype = getattr(torch, leaf.dtype)
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -128,7 +131,7 @@ class _Planner:
             leaf = leaf._replace(requires_grad=True)
         if not self.concat:
             if leaf.kind == "tensor":
-                for source, position, own in every:
+                for source, position, own, _ in every:
                     if own.kind == "tensor":
                         self._adopted[source, position] = leaf._replace(shape=own.shape)
             return None
@@ -181,7 +184,8 @@ class _Planner:
         return _KIND_NAMES.get(kind) or f"a {kind}"
 
     def _part(self, source: int, position: int) -> Part:
-        return Part(source, position, self.leaves[source][position])
+        leaf = self.leaves[source][position]
+        return Part(source, position, leaf, block_bytes(leaf))
 
     def _add(self, output: Output) -> int:
         self.outputs.append(output)

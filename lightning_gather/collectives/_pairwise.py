@@ -1,0 +1,107 @@
+"""gloo's algorithms: messages between pairs of ranks, which beat its own rings. No padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_gather.collectives import _fused
+from lightning_gather.collectives._bytes import count_bytes, fuse, is_flat_on, unfuse
+from lightning_gather.collectives._routing import Channel
+
+# From this size a tensor is a message of its own: that costs less than copying it twice.
+_OWN_MESSAGE_BYTES = 2**17
+# Up to this many bytes received, a sum is a gather and a local sum, not a ring.
+_GATHERED_SUM_BYTES = 2**19
+# Up to this many ranks, a small gather is one step with a message to every peer.
+_ONE_STEP_RANKS = 16
+_DOUBLING_TAG = 0x4C470000  # away from the tags of the user's own sends
+_FIRST_BLOCK_TAG = _DOUBLING_TAG + 1
+
+
+def gather_equal(channel: Channel, flat: Tensor) -> Tensor:
+    size = len(channel.ranks)
+    if size > _ONE_STEP_RANKS:
+        return _gather_by_doubling(channel, flat)
+    gathered = flat.new_empty(size * len(flat))
+    dist.all_to_all_single(gathered, torch.cat([flat] * size), group=channel.group)
+    return gathered.view(size, len(flat))
+
+
+def exchange_blocks(
+    channel: Channel,
+    sources: Sequence[Tensor],
+    sinks: Sequence[Sequence[Tensor]],
+    dst: int | None,
+    is_chunk: bool,
+) -> None:
+    """A large block that is contiguous in the result lands straight in it."""
+
+    def messages(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        # The two ends of a chunk may see it as different numbers of views.
+        return list(filter(None, [tensors] if is_chunk else _by_size(tensors)))
+
+    peers = [peer for peer in range(len(sinks)) if peer != channel.rank]
+    receives = dst in (None, channel.rank)
+    pending: list[Any] = []
+    staged = []
+    for peer in peers if receives else ():
+        for tag, message in enumerate(messages(sinks[peer]), _FIRST_BLOCK_TAG):
+            buffer = message[0]
+            if not is_flat_on(channel.device, message):
+                buffer = torch.empty(count_bytes(message), dtype=torch.uint8, device=channel.device)
+                staged.append((buffer, message))
+            pending.append(dist.irecv(buffer, channel.ranks[peer], channel.group, tag))
+    sent = [fuse(message, channel.device) for message in messages(sources)]
+    receivers = [channel.ranks[peer] for peer in peers if dst in (None, peer)]
+    for tag, buffer in enumerate(sent, _FIRST_BLOCK_TAG):
+        pending += [dist.isend(buffer, rank, channel.group, tag) for rank in receivers]
+    if receives:  # while the messages are under way
+        for buffer, message in zip(sent, messages(sinks[channel.rank]), strict=True):
+            unfuse(buffer, message)
+    for work in pending:
+        work.wait()
+    for buffer, message in staged:
+        unfuse(buffer, message)
+
+
+def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+    """gloo's reduce-scatter would send as much as an all-reduce."""
+    size, own = len(sizes), sizes[channel.rank]
+    shares = flat.new_empty(size, own)
+    dist.all_to_all_single(shares.view(-1), flat, [own] * size, list(sizes), group=channel.group)
+    return shares.sum(0)
+
+
+def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
+    if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
+        return _fused.reduce_everywhere(channel, flat, maximum)
+    every = gather_equal(channel, flat)
+    return every.amax(0) if maximum else every.sum(0)
+
+
+def _gather_by_doubling(channel: Channel, flat: Tensor) -> Tensor:
+    """Bruck's gather: log2(W) steps of one message each, where a ring takes W."""
+    rank, ranks, group = channel.rank, channel.ranks, channel.group
+    size = len(ranks)
+    rows = flat.new_empty(size, len(flat))  # row k is that of the member k places ahead
+    rows[0] = flat
+    held = 1
+    while held < size and len(flat):
+        count = min(held, size - held)
+        ahead, behind = ranks[(rank + held) % size], ranks[(rank - held) % size]
+        pending: list[Any] = [
+            dist.irecv(rows[held : held + count], ahead, group, _DOUBLING_TAG),
+            dist.isend(rows[:count], behind, group, _DOUBLING_TAG),
+        ]
+        for work in pending:
+            work.wait()
+        held += count
+    return rows.roll(rank, 0)
+
+
+def _by_size(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    small = [tensor for tensor in tensors if tensor.nbytes < _OWN_MESSAGE_BYTES]
+    return [small, *([tensor] for tensor in tensors if tensor.nbytes >= _OWN_MESSAGE_BYTES)]

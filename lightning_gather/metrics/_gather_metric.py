@@ -2,18 +2,14 @@
 
 from typing import Any
 
-from lightning_gather.collectives._assembly import join
 from lightning_gather.collectives._columns import count_rows, first_of_each_id, select_rows
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import ALONE, Route
 from lightning_gather.collectives._structure import map_columns
-from lightning_gather.metrics._base import NestedStateMetric
-from lightning_gather.metrics._ordinary_states import pack_state, reduce_state
+from lightning_gather.metrics._joining import Joined
+from lightning_gather.metrics._lists import NestedListMetric
+from lightning_gather.metrics._syncing import NoDataError
 
-_SHAPE_HINT = "; wrap samples of different sizes in Rows"
 
-
-class GatherMetric(NestedStateMetric):
+class GatherMetric(NestedListMetric):
     """A ``torchmetrics.Metric`` with gather states, which hold anything that ``all_gather`` takes.
 
     ``update`` appends to a gather state. ``compute`` sees it joined over updates and then over
@@ -64,38 +60,22 @@ class GatherMetric(NestedStateMetric):
             persistent: Whether ``state_dict`` holds this rank's items.
         """
         self.add_state(name, [], dist_reduce_fx=None, persistent=persistent)
-        if name not in self._nested_states:
-            self._nested_states.append(name)
+        if name not in self._gather_states:
+            self._gather_states = [*self._gather_states, name]
 
-    def _joined_states(self, route: Route) -> dict[str, Any]:
-        call = f"{type(self).__name__}.compute"
-        reductions = self._ordinary_reductions() if route is not ALONE else {}
-
-        def local_states() -> dict[str, Any]:
-            states = {
-                name: pack_state(getattr(self, name), reductions[name]) for name in reductions
-            }
-            for name in self._nested_states:
-                items = getattr(self, name)
-                states[name] = join(
-                    items, call=call, root=name, noun="update", shape_hint=_SHAPE_HINT
-                )
-            return states
-
-        states = exchange(route, call, local_states, Options(shape_hint=_SHAPE_HINT))
-        for name, reduction in reductions.items():
-            states[name] = reduce_state(states[name], getattr(self, name), reduction)
-        gathered = {name: states[name] for name in self._nested_states if states[name] is not None}
-        if not gathered and self._nested_states and not self._ordinary_reductions():
-            raise RuntimeError(f"{call}: there is no data, as no rank has called update.")
+    def _finish_states(self, joined: Joined) -> dict[str, Any]:
+        states = joined.states
+        gathered = {name: states[name] for name in self._gather_states if states[name] is not None}
+        if not joined.has_data and len(self._gather_states) == len(self.metric_state):
+            raise NoDataError(self._no_data())
         if self.id_state is not None:
-            gathered = self._drop_repeats(gathered, call)
-        return states | {name: gathered.get(name, []) for name in self._nested_states}
+            gathered = self._drop_repeats(gathered, self._call_name())
+        return states | {name: gathered.get(name, []) for name in self._gather_states}
 
     def _drop_repeats(self, states: dict[str, Any], call: str) -> dict[str, Any]:
-        if self.id_state not in self._nested_states:
+        if self.id_state is None or self.id_state not in self._gather_states:
             raise ValueError(
-                f"id_state must be one of the gather states {self._nested_states}, "
+                f"id_state must be one of the gather states {self._gather_states}, "
                 f"but got {self.id_state!r}."
             )
         ids = states.get(self.id_state, [])

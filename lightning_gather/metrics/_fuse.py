@@ -1,0 +1,176 @@
+"""Converts stock metrics, collections and wrappers in place."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch.nn import Module
+from torchmetrics import Metric, MetricCollection, wrappers
+from torchmetrics.metric import CompositionalMetric
+
+from lightning_gather.metrics._grouping import update_alike
+from lightning_gather.metrics._syncing import JointSync, fetched_together
+
+_ModuleT = TypeVar("_ModuleT", bound=Module)
+
+# These call `compute` on every child and do not touch its states first, as `Running` does.
+_PLAIN_PARENTS = frozenset(
+    cls.compute
+    for cls in (
+        MetricCollection,
+        CompositionalMetric,
+        wrappers.BootStrapper,
+        wrappers.ClasswiseWrapper,
+        wrappers.MetricInputTransformer,
+        wrappers.MinMaxMetric,
+        wrappers.MultioutputWrapper,
+        wrappers.MultitaskWrapper,
+    )
+)
+
+
+def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
+    """Make a metric sync all its states in one gather, whatever each rank has seen.
+
+    Every rank must call ``compute``, each time. Ranks may have made different numbers of updates,
+    or none. A metric keeps its ``process_group`` and ``sync_on_compute``, and one that has a
+    ``dist_sync_fn`` or a sync method of its own goes on using it. A second call changes nothing.
+
+    Args:
+        metric: A metric, collection, wrapper or composition, or any module that holds some.
+        keep_cache: Leave torchmetrics' cache as it is, so that one rank alone may read a result
+            again. A rank must then update or reset whenever any other does.
+
+    Returns:
+        ``metric``, converted in place.
+
+    Example:
+        >>> import torch
+        >>> from torchmetrics import AUROC
+        >>> auroc = fuse_sync(AUROC(task="binary"))
+        >>> auroc.update(torch.tensor([0.1, 0.8, 0.6]), torch.tensor([0, 1, 0]))
+        >>> auroc.compute()
+        tensor(1.)
+    """
+    if not isinstance(metric, Module):
+        raise TypeError(
+            "metric must be a Metric, a MetricCollection or a module that holds them, "
+            f"but got a {type(metric).__name__}."
+        )
+    for module in list(metric.modules()):
+        if not isinstance(module, _Converted | JointSync):
+            _convert(module)
+        if isinstance(module, _FusedMetric) and not keep_cache:
+            module.compute_with_cache, module._computed = False, None
+    return metric
+
+
+class _Converted:
+    """An object whose class was made at run time, and so cannot be pickled by name."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[attr-defined]
+
+
+class _FusedMetric(_Converted, JointSync):
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Take in the states of a metric of the same class, fused or not."""
+        if isinstance(incoming_state, Metric) and type(incoming_state) is _stock_class(self):
+            incoming_state = incoming_state.metric_state
+        super().merge_state(incoming_state)
+
+
+class _FusedWrapper(_Converted, Metric):
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        return self._extend_compute(super()._wrap_compute(compute))
+
+    def _extend_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compute)
+        def compute_after_one_gather(*args: Any, **kwargs: Any) -> Any:
+            with fetched_together(f"{type(self).__name__}.compute", _members(self)):
+                return compute(*args, **kwargs)
+
+        return compute_after_one_gather
+
+
+class _FusedCollection(_Converted, MetricCollection):
+    def compute(self) -> dict[str, Any]:
+        """Compute every member, after one gather for all."""
+        members = _members(self) if _is_plain_parent(self) else {}
+        with fetched_together(f"{type(self).__name__}.compute", members):
+            return super().compute()
+
+    def _equal_metric_states(self, metric1: Metric, metric2: Metric) -> bool:  # type: ignore[override]
+        return update_alike(metric1, metric2) and super()._equal_metric_states(metric1, metric2)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """A member that joins later is fused as the others were."""
+        keep_cache = any(m.compute_with_cache for m in self.modules() if isinstance(m, JointSync))
+        if module is not None:
+            fuse_sync(module, keep_cache=keep_cache)
+        super().add_module(name, module)
+
+
+def _convert(module: Module) -> None:
+    if isinstance(module, MetricCollection):
+        _give_base(module, _FusedCollection)
+        if module._groups_checked and module._enable_compute_groups is True:
+            module.values(copy_state=True)  # each member gets states of its own,
+            module.add_metrics({})  # and the next update chooses the groups anew
+    elif isinstance(module, Metric):
+        if _is_plain_parent(module):
+            _give_base(module, _FusedWrapper)
+        elif _has_stock_sync(type(module)):
+            _give_base(module, _FusedMetric)
+        else:
+            return
+        module.compute = module._extend_compute(module.compute)  # type: ignore[method-assign, operator]
+
+
+def _has_stock_sync(cls: type[Metric]) -> bool:
+    # Detection metrics extend `_sync_dist` only to send tuples, which a gather takes too.
+    return cls._sync_dist.__module__.startswith("torchmetrics.") and all(
+        getattr(cls, name) is getattr(Metric, name)
+        for name in ("sync", "unsync", "sync_context", "_wrap_compute")
+    )
+
+
+def _is_plain_parent(module: Module) -> bool:
+    return getattr(_stock_class(module), "compute", None) in _PLAIN_PARENTS
+
+
+def _members(parent: Module) -> dict[str, JointSync]:
+    """The metrics that ``parent.compute`` is sure to compute, each once, by path."""
+    unique = {id(metric): (path, metric) for path, metric in _walk(parent, "")}
+    return dict(unique.values())
+
+
+def _walk(parent: Module, path: str) -> Iterator[tuple[str, JointSync]]:
+    if isinstance(parent, MetricCollection):
+        parent.values(copy_state=False)  # hands each group's states to all its members
+    # Not `named_children`, which hashes each metric, and so every item of its states.
+    for name, child in parent._modules.items():
+        if isinstance(child, JointSync):
+            yield f"{path}{name}.", child
+        elif child is not None and (_is_plain_parent(child) or not hasattr(child, "compute")):
+            yield from _walk(child, f"{path}{name}.")
+
+
+def _stock_class(module: Module) -> type:
+    return type(module).__bases__[1] if isinstance(module, _Converted) else type(module)
+
+
+def _give_base(module: Module, base: type) -> None:
+    stock: type = type(module)
+    object.__setattr__(module, "__class__", _subclass(base, stock))
+
+
+@functools.cache
+def _subclass(base: type, stock: type) -> type:
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    return type(stock.__name__, (base, stock), names | {"__doc__": stock.__doc__})
+
+
+def _blank(base: type, stock: type) -> Any:
+    """Pickles name this function and the bases above, so they must keep their names."""
+    return object.__new__(_subclass(base, stock))

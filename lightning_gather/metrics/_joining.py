@@ -1,0 +1,116 @@
+"""Joins the states of any number of metrics over the ranks, in one gather."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from lightning_gather.collectives._errors import GatherMismatchError, contrast
+from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._routing import Route
+from lightning_gather.collectives._structure import Rows
+from lightning_gather.metrics._parcels import State, open_parcel, pack_parcel
+from lightning_gather.metrics._reductions import Reduction, Share, reduce_state, shrink_state
+from lightning_gather.metrics._updates import SHAPE_HINT, join_updates
+
+_ORDINARY = "(ordinary states)"  # no attribute has this name
+
+
+class Local(NamedTuple):
+    """What one metric holds on this rank."""
+
+    path: str  # within a collection or wrapper, with a dot at its end; or else empty
+    kind: str  # must be alike on all ranks
+    settings: str  # must be alike on the ranks that have data
+    updates: int  # 0 only where every state is at its default
+    ordinary: dict[str, State]
+    reductions: dict[str, Reduction]
+    gathered: dict[str, list[Any]]
+
+
+class Joined(NamedTuple):
+    """What one metric holds on all ranks together."""
+
+    states: dict[str, Any]  # a gather state is None where no rank appended to it
+    route: Route
+    has_data: bool
+
+
+def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> list[Joined]:
+    """Every rank of ``route`` must call this. No local state changes."""
+    metrics: list[Local] = []
+    own: list[State] = []
+
+    def produce() -> dict[str, Any]:
+        metrics.extend(read())
+        own.extend(_shrink_once(metrics))
+        data = {
+            metric.path + name: join_updates(items, call, metric.path + name)
+            for metric in metrics
+            for name, items in metric.gathered.items()
+        }
+        if route.size > 1:
+            data[_ORDINARY] = Rows([pack_parcel([_label(metric) for metric in metrics], own)])
+        return data
+
+    if route.size == 1:
+        data = produce()
+    else:
+        data = exchange(route, call, produce, Options(shape_hint=SHAPE_HINT))
+    # This rank's own states keep their graph, as they do in torchmetrics.
+    opened = [
+        ([_label(metric) for metric in metrics], own)
+        if rank == route.rank
+        else open_parcel(data[_ORDINARY][rank])
+        for rank in range(route.size)
+    ]
+    _check_same_metrics(call, route, [labels for labels, _ in opened])
+
+    results, position = [], 0
+    reduced: dict[object, State] = {}  # the members of a compute group share the work
+    for index, metric in enumerate(metrics):
+        active = [
+            (rank, labels[index][-1], states)
+            for rank, (labels, states) in zip(route.ranks, opened, strict=True)
+            if labels[index][-1]
+        ]
+        joined = {name: data[metric.path + name] for name in metric.gathered}
+        for name, reduction in metric.reductions.items():
+            shares = [Share(rank, updates, states[position]) for rank, updates, states in active]
+            shares = shares or [Share(route.rank, 0, own[position])]
+            key = id(reduction), *((share.updates, id(share.state)) for share in shares)
+            if key not in reduced:
+                reduced[key] = reduce_state(shares, reduction, f"{call}: {metric.path}{name}")
+            state = reduced[key]
+            joined[name] = list(state) if isinstance(state, list) else state
+            position += 1
+        results.append(Joined(joined, route, bool(active)))
+    return results
+
+
+def _label(metric: Local) -> list[Any]:
+    return [f"{metric.path[:-1]} {metric.kind}".lstrip(), metric.settings, metric.updates]
+
+
+def _shrink_once(metrics: Sequence[Local]) -> list[State]:
+    """The ordinary states in order. Those that metrics share are still shared afterwards."""
+    shrunk: dict[tuple[int, int], State] = {}
+    states = []
+    for metric in metrics:
+        for name, reduction in metric.reductions.items():
+            key = id(metric.ordinary[name]), id(reduction)
+            if key not in shrunk:
+                shrunk[key] = shrink_state(metric.ordinary[name], reduction)
+            states.append(shrunk[key])
+    return states
+
+
+def _check_same_metrics(call: str, route: Route, labels: Sequence[Sequence[Any]]) -> None:
+    for index in range(max(map(len, labels))):
+        held = [each[index] if index < len(each) else ("nothing", "", 0) for each in labels]
+        by_rank = list(zip(route.ranks, held, strict=True))
+        described = [(rank, kind) for rank, (kind, _, _) in by_rank]
+        if len({kind for _, kind in described}) == 1:
+            described = [(rank, settings) for rank, (_, settings, updates) in by_rank if updates]
+        if len({text for _, text in described}) > 1:
+            raise GatherMismatchError(
+                f"{call}: the ranks hold different metrics: {contrast(described)}."
+            )

@@ -1,0 +1,78 @@
+"""Any number of ordinary states as a few flat tensors, so that a gather has few leaves."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from lightning_gather.collectives._structure import Rows
+from lightning_gather.collectives._values import decode_values, encode_values
+
+State: TypeAlias = Tensor | list[Any]
+# The layout as JSON, the flat tensors, and the lists that only the general packing can take.
+Parcel: TypeAlias = tuple[str, list[Tensor], Rows]
+
+# From this size a tensor travels as it is: a leaf costs less than a copy.
+_OWN_BUFFER_BYTES = 2**17
+
+
+def pack_parcel(label: Any, states: Sequence[State]) -> Parcel:
+    """``label`` is any JSON. A state that stands in ``states`` twice travels once."""
+    bins: dict[object, tuple[int, list[Tensor]]] = {}
+    nested = Rows()
+
+    def place(tensor: Tensor) -> tuple[int, ...]:
+        is_large = tensor.nbytes >= _OWN_BUFFER_BYTES
+        key = len(bins) if is_large else (tensor.dtype, tensor.device)
+        number, tensors = bins.setdefault(key, (len(bins), []))
+        tensors.append(tensor if tensor.ndim == 1 else tensor.reshape(-1))
+        return number, *tensor.shape
+
+    def describe(state: State) -> tuple[str, Any]:
+        if isinstance(state, Tensor):
+            return "tensor", place(state)
+        if all(isinstance(item, Tensor) for item in state):
+            return "tensors", [place(item) for item in state]
+        try:
+            return "values", encode_values(state)
+        except TypeError:
+            nested.append(Rows(state))
+            return "nested", len(nested) - 1
+
+    entries: list[tuple[str, Any]] = []
+    first_seen: dict[int, int] = {}
+    for index, state in enumerate(states):
+        first = first_seen.setdefault(id(state), index)
+        entries.append(describe(state) if first == index else ("same", first))
+    buffers = [torch.cat(each) if len(each) > 1 else each[0] for _, each in bins.values()]
+    return json.dumps((label, entries), separators=(",", ":")), buffers, nested
+
+
+def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
+    """The label and the states, whose tensors are views of the parcel's."""
+    layout, buffers, nested = parcel
+    label, entries = json.loads(layout)
+    sizes: list[list[int]] = [[] for _ in buffers]
+    for kind, content in entries:
+        for number, *shape in {"tensor": [content], "tensors": content}.get(kind, ()):
+            sizes[number].append(math.prod(shape))
+    pieces = [iter(flat.split_with_sizes(each)) for flat, each in zip(buffers, sizes, strict=True)]
+
+    def take(number: int, *shape: int) -> Tensor:
+        piece = next(pieces[number])
+        return piece if len(shape) == 1 else piece.view(shape)
+
+    states: list[State] = []
+    for kind, content in entries:
+        if kind == "tensor":
+            states.append(take(*content))
+        elif kind == "tensors":
+            states.append([take(*place) for place in content])
+        elif kind == "values":
+            states.append(decode_values(content))
+        else:
+            states.append(states[content] if kind == "same" else list(nested[content]))
+    return label, states

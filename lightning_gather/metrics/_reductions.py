@@ -1,0 +1,85 @@
+"""From each rank's value of an ordinary state to the value of one process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+
+from lightning_gather.collectives._errors import GatherMismatchError, contrast
+from lightning_gather.metrics._parcels import State
+
+Reduction: TypeAlias = Callable[[Any], Any] | None
+
+
+class Share(NamedTuple):
+    """One state of a rank that has data."""
+
+    rank: int
+    updates: int
+    state: State
+
+
+def shrink_state(state: State, reduction: Reduction) -> State:
+    """Join the items of a "cat" list before they travel."""
+    if reduction is dim_zero_cat and isinstance(state, list) and _holds_tensors(state):
+        return [_concatenate(state)] if len(state) > 1 else state
+    return state
+
+
+def reduce_state(shares: Sequence[Share], reduction: Reduction, where: str) -> State:
+    """A new value. As in torchmetrics, a "cat" list becomes a tensor, and tensors are stacked."""
+    states = [share.state for share in shares]
+    if reduction is not dim_zero_cat and _holds_tensors(states):
+        return _reduce_tensors(shares, reduction, where)
+    items = [item for state in states for item in _as_list(state)]
+    if reduction is None or not items:
+        return items
+    if reduction is not dim_zero_cat:
+        return reduction(items)
+    if not _holds_tensors(items):
+        return items
+    shapes = [(share.rank, item.shape) for share in shares for item in _as_list(share.state)]
+    if len({shape[1:] for _, shape in shapes if shape[:1] != (0,)}) > 1:
+        raise _shape_mismatch(where, shapes, " Only dim 0 may differ.")
+    return _concatenate(items)
+
+
+def _reduce_tensors(shares: Sequence[Share], reduction: Reduction, where: str) -> Tensor:
+    tensors: list[Any] = [share.state for share in shares]
+    if len(tensors) == 1:
+        return tensors[0].clone()
+    if any(tensor.shape != tensors[0].shape for tensor in tensors):
+        # A scalar default takes its shape from the first rows, which a rank may never have seen.
+        if len({tensor.shape for tensor in tensors if tensor.numel() != 1}) > 1:
+            raise _shape_mismatch(where, [(s.rank, s.state.shape) for s in shares])  # type: ignore[union-attr]
+        tensors = list(torch.broadcast_tensors(*tensors))
+    stacked = torch.stack(tensors)
+    updates = [share.updates for share in shares]
+    if reduction is dim_zero_mean and min(updates) < max(updates):
+        # In one process, `forward` keeps such a state as the mean over updates.
+        weights = torch.tensor(updates, device=stacked.device) / sum(updates)
+        return stacked[0] + ((stacked - stacked[0]).movedim(0, -1) * weights).sum(-1)
+    return reduction(stacked) if reduction else stacked
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """A tensor with no rows has no say in the dtype or shape."""
+    rows = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
+    return torch.cat([tensor for tensor in rows if tensor.shape[0]] or rows[:1])
+
+
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, Tensor) for item in items)
+
+
+def _as_list(state: State) -> list[Any]:
+    return [state] if isinstance(state, Tensor) else state
+
+
+def _shape_mismatch(
+    where: str, shapes: Sequence[tuple[int, torch.Size]], hint: str = ""
+) -> GatherMismatchError:
+    who = contrast((rank, tuple(shape)) for rank, shape in shapes)
+    return GatherMismatchError(f"{where} has shape {who}.{hint}")

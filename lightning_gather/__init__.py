@@ -4,6 +4,13 @@ The collectives are here. Import the rest from ``lightning_gather.losses``, ``.m
 ``.callbacks`` and ``.strategies``; only the last two load Lightning.
 """
 
-from lightning_gather.collectives import GatherLayer, GatherMismatchError, Rows, all_gather, gather
+from lightning_gather.collectives import (
+    GatherLayer,
+    GatherMismatchError,
+    Rows,
+    TensorBucket,
+    all_gather,
+    gather,
+)
 
-__all__ = ["GatherLayer", "GatherMismatchError", "Rows", "all_gather", "gather"]
+__all__ = ["GatherLayer", "GatherMismatchError", "Rows", "TensorBucket", "all_gather", "gather"]

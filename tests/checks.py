@@ -8,6 +8,9 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from lightning_gather.collectives import _routing
 
@@ -91,14 +94,41 @@ def recorded_calls():
 
 @contextlib.contextmanager
 def algorithms_of(backend):
-    """Run the algorithms that ``backend`` would get, on the real gloo ranks."""
+    """Run the algorithms that ``backend`` would get, on the real gloo ranks.
+
+    Under "nccl" the route has no host channel, as in a job with NCCL alone.
+    """
     route = _routing.find_route()
-    channel = dataclasses.replace(route.host, pairwise=backend == "gloo")
-    installed = dist.group.WORLD, dataclasses.replace(route, host=channel)
+    host = dataclasses.replace(route.header_channel, pairwise=True)
+    accelerator = dataclasses.replace(host, pairwise=False)
+    channels = {"gloo": (host, None), "nccl": (None, accelerator)}[backend]
+    installed = dist.group.WORLD, _routing.Route(route.rank, route.ranks, *channels)
     with mock.patch.object(_routing, "_installed", installed):
         yield
 
 
+class TensorMemory(TorchDispatchMode):
+    """``peak`` is the most bytes that tensors made under it held at once, a backend's own aside."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._sizes = 0, {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view and (made := _storages(result)):
+            for storage in made.keys() - _storages((args, kwargs)).keys():
+                self._sizes[storage] = made[storage]
+            self._sizes = {each: n for each, n in self._sizes.items() if not each.expired()}
+            self.peak = max(self.peak, sum(self._sizes.values()))
+        return result
+
+
+def _storages(values):
+    storages = [each.untyped_storage() for each in tree_leaves(values) if torch.is_tensor(each)]
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
 def _bits(tensor):
     plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-    return plain.view(-1).view(torch.uint8).tolist() if plain.numel() else []
+    return plain.view(-1).view(torch.uint8).numpy().tobytes() if plain.numel() else b""

@@ -33,7 +33,8 @@ class RankPool:
         self._setting = None
         self._stores = 0
 
-    def run(self, task, *args, world=3, world_backend="gloo", **kwargs):
+    def run(self, task, *args, world=3, world_backend="gloo", dying=None, **kwargs):
+        """``dying`` is a rank whose process the task ends. Its result is None."""
         while len(self._workers) < max(world, self._size):
             ours, theirs = self._context.Pipe()
             # Not a daemon, so that a rank may start DataLoader workers.
@@ -46,7 +47,10 @@ class RankPool:
             store = f"file://{self._folder}/store{self._stores}"
             self._setting = setting = world, world_backend
             self._call(len(self._workers), lambda rank: (_join, (rank, *setting, store), {}))
-        return self._call(world, lambda rank: (task, args, kwargs))
+        results = self._call(world, lambda rank: (task, args, kwargs), dying)
+        if dying is not None:
+            self.close()
+        return results
 
     def close(self):
         for process, pipe in self._workers:
@@ -55,9 +59,9 @@ class RankPool:
             pipe.close()
         self._workers, self._setting = [], None
 
-    def _call(self, count, message_for):
+    def _call(self, count, message_for, dying=None):
         pipes = [pipe for _, pipe in self._workers[:count]]
-        results = {}
+        results = {} if dying is None else {dying: None}
         try:
             for rank, pipe in enumerate(pipes):
                 pipe.send_bytes(_dump(message_for(rank)))

@@ -1,5 +1,6 @@
 """What the benchmarks share: local gloo ranks, timing in turns, peak memory and tables."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import os
@@ -14,6 +15,15 @@ import time
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+
+@contextlib.contextmanager
+def peers():
+    """Import other libraries under this."""
+    try:
+        yield
+    except ImportError as error:
+        raise SystemExit(f'{error}. Install the peers: pip install ".[benchmarks]"') from error
 
 
 def launch(main, *args, ranks=2):

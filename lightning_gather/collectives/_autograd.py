@@ -88,12 +88,7 @@ def _sum_lane(route: Route, lane: list[dict[int, Tensor]], dtype: torch.dtype) -
     pieces = [piece for by_position in lane for piece in by_position.values()]
     flat = torch.cat([piece.reshape(-1).to(pieces[0].device, dtype) for piece in pieces])
     sizes = [sum(piece.numel() for piece in by_position.values()) for by_position in lane]
-    if dtype.is_complex:
-        reals = torch.view_as_real(flat.resolve_conj()).view(-1)
-        total = sum_to_owners(route, reals, [2 * size for size in sizes])
-        total = torch.complex(total[0::2], total[1::2])
-    else:
-        total = sum_to_owners(route, flat, sizes)
+    total = sum_to_owners(route, flat, sizes)
     own = lane[route.rank]
     totals = total.split_with_sizes([piece.numel() for piece in own.values()])
     return {

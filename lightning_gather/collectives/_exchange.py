@@ -35,6 +35,7 @@ class Options(NamedTuple):
     shape_hint: str = ""
 
 
+@torch.compiler.disable
 def exchange(route: Route, call: str, produce: Callable[[], Any], options: Options) -> Any:
     """Gather what ``produce`` returns. Every rank of ``route`` must call this.
 
@@ -77,17 +78,20 @@ def exchange(route: Route, call: str, produce: Callable[[], Any], options: Optio
     return assembly.finish(options.allow_pickle)
 
 
+def check_layout_options(dim: int, chunk_bytes: int | None) -> None:
+    if not isinstance(dim, int):
+        raise TypeError(f"dim must be an int, but got {dim!r}.")
+    if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
+        raise ValueError(f"chunk_bytes must be a positive int or None, but got {chunk_bytes!r}.")
+
+
 def _check_options(route: Route, options: Options) -> None:
-    if not isinstance(options.dim, int):
-        raise TypeError(f"dim must be an int, but got {options.dim!r}.")
+    check_layout_options(options.dim, options.chunk_bytes)
     if options.dst is not None and options.dst not in route.ranks:
         raise ValueError(
             f"dst must be the global rank of one of the group's {route.size} ranks, "
             f"but got {options.dst!r}."
         )
-    chunk_bytes = options.chunk_bytes
-    if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
-        raise ValueError(f"chunk_bytes must be a positive int or None, but got {chunk_bytes!r}.")
 
 
 def _read_statements(

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._equal_sizes import gather_equal_sizes
+from lightning_gather.collectives._exchange import Options, check_layout_options, exchange
 from lightning_gather.collectives._routing import find_route
 
 _SHAPE_HINT = "; pass concat=False to get one entry per rank"
 
 
-@torch.compiler.disable
 def all_gather(
     data: Any,
     *,
@@ -20,6 +20,7 @@ def all_gather(
     concat: bool = True,
     group: ProcessGroup | None = None,
     chunk_bytes: int | None = None,
+    equal_sizes: bool = False,
     allow_pickle: bool = False,
 ) -> Any:
     """Give every rank the data of all ranks, in rank order.
@@ -39,6 +40,9 @@ def all_gather(
         concat: If false, return a list with each rank's ``data``, of any shapes.
         group: The ranks that take part. By default the strategy's, or else the world.
         chunk_bytes: Send in pieces, so that staging memory stays near this size.
+        equal_sizes: Your promise that all ranks pass the same structure, shapes, dtypes and
+            options. Nothing is checked and the host does not wait, so the call traces under
+            ``torch.compile(fullgraph=True)``. It takes tensors, numpy arrays and numbers.
         allow_pickle: Send other objects by pickle, which lets a peer run code on this rank.
 
     Raises:
@@ -49,11 +53,13 @@ def all_gather(
         >>> all_gather({"id": torch.tensor([4, 7]), "name": ["four", "seven"], "loss": 0.5})
         {'id': tensor([4, 7]), 'name': ['four', 'seven'], 'loss': tensor([0.5000], dtype=torch.float64)}
     """  # noqa: E501
+    if equal_sizes:
+        check_layout_options(dim, chunk_bytes)
+        return gather_equal_sizes(data, dim, concat, group, chunk_bytes)
     options = Options(dim, concat, None, chunk_bytes, allow_pickle, True, "data", _SHAPE_HINT)
-    return exchange(find_route(group), _describe("all_gather", options), lambda: data, options)
+    return _agree_then_send("all_gather", data, group, options)
 
 
-@torch.compiler.disable
 def gather(
     data: Any,
     *,
@@ -73,7 +79,7 @@ def gather(
         tensor([1, 2])
     """
     options = Options(dim, concat, dst, chunk_bytes, allow_pickle, False, "data", _SHAPE_HINT)
-    return exchange(find_route(group), _describe("gather", options), lambda: data, options)
+    return _agree_then_send("gather", data, group, options)
 
 
 class GatherLayer:
@@ -102,6 +108,11 @@ class GatherLayer:
 
         options = Options(concat=False, differentiable=True, root="tensor")
         return tuple(exchange(find_route(group), "GatherLayer", checked, options))
+
+
+@torch.compiler.disable
+def _agree_then_send(name: str, data: Any, group: ProcessGroup | None, options: Options) -> Any:
+    return exchange(find_route(group), _describe(name, options), lambda: data, options)
 
 
 def _describe(name: str, options: Options) -> str:

@@ -41,8 +41,6 @@ def encode_leaf(value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
     # A masked array would lose its mask.
     is_array = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
     if is_array and not value.dtype.hasobject:
-        if not value.flags.writeable or min(value.strides, default=0) < 0:
-            value = value.copy()  # torch cannot wrap these
         return Leaf("array", _name_array_dtype(value.dtype), value.shape), array_bytes(value)
     if is_array and value.dtype.names is None:
         leaf, values = Leaf("array", value.dtype.kind, value.shape), value.ravel().tolist()
@@ -50,7 +48,7 @@ def encode_leaf(value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
         container = "list" if isinstance(value, list) else "tuple"
         leaf, values = Leaf("column", container, (len(value),)), value
     else:
-        leaf, values = _describe_single(value), [value]
+        leaf, values = describe_single(value), [value]
     text = bytearray(encode_values(values, allow_pickle=allow_pickle), "ascii")
     return leaf._replace(text_bytes=len(text)), wrap_bytes(text)
 
@@ -85,6 +83,8 @@ def array_bytes(array: NDArray[Any]) -> Tensor:
     """A view of any array as bytes, with one more dimension for those of an element."""
     if array.nbytes == 0:
         return torch.empty((*array.shape, array.itemsize), dtype=torch.uint8, device="cpu")
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()  # torch cannot wrap these
     return torch.from_numpy(np.asarray(array)[..., None].view(np.uint8))
 
 
@@ -92,7 +92,7 @@ def _name_array_dtype(dtype: np.dtype[Any]) -> str:
     return repr(np.lib.format.dtype_to_descr(dtype)) if dtype.names else str(dtype)
 
 
-def _describe_single(value: Any) -> Leaf:
+def describe_single(value: Any) -> Leaf:
     if isinstance(value, str | bytes):
         return Leaf("string", "", ())
     if isinstance(value, bool | np.bool_):

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from lightning_gather.collectives._leaves import Leaf, encode_leaf
-from lightning_gather.collectives._structure import Branch, check_depth, child_paths, take_apart
+from lightning_gather.collectives._structure import (
+    Branch,
+    check_depth,
+    child_paths,
+    name_class,
+    take_apart,
+)
 from lightning_gather.collectives._values import decode_values, encode_values
 
 MAX_VALUES = 2**24
@@ -55,7 +61,7 @@ def encode_schema(schema: Schema) -> bytes:
         if not isinstance(node, Branch):
             return node
         keys = None if node.keys is None else encode_values(node.keys)
-        return node.kind, node.class_name, keys, [encode(child) for child in node.children]
+        return node.kind, name_class(node.cls), keys, [encode(child) for child in node.children]
 
     return json.dumps((encode(schema.tree), schema.leaves)).encode()
 

@@ -68,10 +68,36 @@ def find_route(group: ProcessGroup | None = None) -> Route:
         return _installed[1]
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
-        raise ValueError(
-            f"group must be a process group that this rank belongs to, but got {group!r}."
-        )
+        raise _not_a_group(group)
     return _make_route(group, group, group.bound_device_id)
+
+
+def name_group(group: ProcessGroup | None) -> str:
+    """A name for ``find_named_route``, since an operator cannot take a group."""
+    if isinstance(group, int):  # what `new_group` gives the ranks that it leaves out
+        raise _not_a_group(group)
+    return "" if group is None else group.group_name
+
+
+def find_named_route(group_name: str) -> Route:
+    if not group_name:
+        return find_route()
+    return find_route(dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[attr-defined, arg-type]
+
+
+def world_route() -> Route:
+    """The route among all ranks, even where the default is among the data-parallel ones."""
+    return find_route(dist.group.WORLD if dist.is_available() else None)
+
+
+def world_device() -> torch.device | None:
+    """The device whose tensors torch's own collectives take in the default group."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    backends = _backends(dist.group.WORLD).values()  # type: ignore[arg-type]
+    if "nccl" in backends and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if "gloo" in backends else None
 
 
 def install_route(
@@ -120,6 +146,12 @@ def _make_route(
         device = own_device if own_device is not None and is_own else torch.device(native[0])
         accelerator = Channel(device_group, device, rank, ranks, pairwise=False)
     return Route(rank, ranks, host, accelerator)
+
+
+def _not_a_group(given: object) -> ValueError:
+    return ValueError(
+        f"group must be a process group that this rank belongs to, but got {given!r}."
+    )
 
 
 def _backends(group: ProcessGroup) -> dict[str, str]:

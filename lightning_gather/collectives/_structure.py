@@ -32,7 +32,7 @@ class Branch(NamedTuple):
     """One level of a container."""
 
     kind: str  # "dict", "list", "tuple", "Rows", "named tuple" or "dataclass"
-    class_name: str  # empty for the built-in containers
+    cls: type | str  # by name if it came from a peer, and empty for the built-in containers
     keys: Sequence[Any] | None  # None where children go by position
     children: Sequence[Any]
 
@@ -45,8 +45,8 @@ def take_apart(value: Any) -> Branch | None:
     if isinstance(value, Tensor):
         return None
     if isinstance(value, Mapping):
-        class_name = "" if type(value) is dict else _remember(type(value))
-        return Branch("dict", class_name, list(value), list(value.values()))
+        cls = "" if type(value) is dict else type(value)
+        return Branch("dict", cls, list(value), list(value.values()))
     if isinstance(value, Rows):
         return Branch("Rows", "", None, value)
     if isinstance(value, list):
@@ -55,13 +55,13 @@ def take_apart(value: Any) -> Branch | None:
     if isinstance(value, tuple):
         # torch's own results, such as that of `topk`, have only `__match_args__`.
         if names := getattr(value, "__match_args__", None):
-            return Branch("named tuple", _remember(type(value)), list(names), value)
+            return Branch("named tuple", type(value), list(names), value)
         is_column = all(isinstance(item, str) for item in value)
         return None if is_column else Branch("tuple", "", None, value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
         children = [getattr(value, name) for name in names]
-        return Branch("dataclass", _remember(type(value)), names, children)
+        return Branch("dataclass", type(value), names, children)
     return None
 
 
@@ -69,8 +69,7 @@ def put_together(branch: Branch, children: list[Any]) -> Any:
     """Make a container like ``branch`` that holds ``children``."""
     if branch.keys is None:
         return {"list": list, "tuple": tuple, "Rows": Rows}[branch.kind](children)
-    cls: Any = _find_class(branch.class_name)
-    short_name = branch.class_name.replace(":", ".").rpartition(".")[2]
+    cls: Any = _find_class(branch.cls) if isinstance(branch.cls, str) else branch.cls
     named = dict(zip(branch.keys, children, strict=True))
     if branch.kind == "dict":
         try:
@@ -79,10 +78,10 @@ def put_together(branch: Branch, children: list[Any]) -> Any:
             return named
     if branch.kind == "named tuple":
         if not (cls and issubclass(cls, tuple)):
-            return collections.namedtuple(short_name, branch.keys, rename=True)(*children)
+            return collections.namedtuple(_short_name(branch), branch.keys, rename=True)(*children)
         return getattr(cls, "_make", cls)(children)
     if not dataclasses.is_dataclass(cls):
-        cls = dataclasses.make_dataclass(short_name, branch.keys)
+        cls = dataclasses.make_dataclass(_short_name(branch), branch.keys)
     # `__init__` is skipped: `__post_init__` has already had its effect on the values.
     instance = object.__new__(cls)  # type: ignore[arg-type]
     for name, child in named.items():
@@ -130,10 +129,17 @@ def map_leaves(change: Callable[[Any], Any], data: Any, path: str, depth: int = 
     return map_columns(visit, data, path, depth)
 
 
-def _remember(cls: type) -> str:
+def name_class(cls: type | str) -> str:
+    """The name to send. From now on ``put_together`` finds the class by it, even a local one."""
+    if isinstance(cls, str):
+        return cls
     name = f"{cls.__module__}:{cls.__qualname__}"
     _seen_classes[name] = cls
     return name
+
+
+def _short_name(branch: Branch) -> str:
+    return name_class(branch.cls).replace(":", ".").rpartition(".")[2]
 
 
 def _find_class(name: str) -> type | None:

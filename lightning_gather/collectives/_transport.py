@@ -80,6 +80,10 @@ def sum_to_owners(route: Route, flat: Tensor, sizes: Sequence[int]) -> Tensor:
     """Sum ``flat`` over the ranks, and give each its own stretch, of ``sizes[rank]`` elements."""
     if route.size == 1 or not any(sizes):
         return flat
+    if flat.is_complex():  # NCCL sums only real numbers
+        reals = torch.view_as_real(flat.resolve_conj()).reshape(-1)
+        total = sum_to_owners(route, reals, [2 * size for size in sizes])
+        return torch.complex(total[0::2], total[1::2])
     channel = route.channel_for(flat.device.type)
     staged = flat.to(channel.device).contiguous()
     return _algorithms(channel).sum_to_owners(channel, staged, sizes).to(flat.device)

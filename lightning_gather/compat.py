@@ -1,0 +1,176 @@
+"""The names of the gather snippets that people paste, over this package's exact gathers.
+
+Delete the snippet and import its name from here. Every rank must call each gather, with any number
+of rows. All of these work with no process group too.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from lightning_gather.collectives import GatherLayer, Rows, all_gather
+from lightning_gather.collectives._agreement import agree
+from lightning_gather.collectives._errors import shorten
+from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._routing import ALONE, find_route, world_device, world_route
+
+__all__ = [
+    "GatherLayer",
+    "all_gather_multigpu",
+    "all_gather_op",
+    "barrier",
+    "dist_gather",
+    "dist_gather_nograd",
+    "evenly_divisible_all_gather",
+    "gather_tensors",
+    "gather_tensors_batch",
+    "get_dist_device",
+    "get_rank",
+    "get_world_size",
+    "is_main",
+    "varsize_gather_nograd",
+]
+
+
+def get_rank() -> int:
+    """This process's global rank, or 0."""
+    return world_route().rank
+
+
+def get_world_size() -> int:
+    """The number of ranks in the world, or 1."""
+    return world_route().size
+
+
+def is_main() -> bool:
+    """Whether this is global rank 0."""
+    return get_rank() == 0
+
+
+@torch.compiler.disable
+def barrier() -> None:
+    """Wait until every rank of the world has called this."""
+    agree(world_route(), "barrier")
+
+
+def get_dist_device() -> torch.device | None:
+    """The current CUDA device under NCCL, the CPU under gloo, and else None."""
+    return world_device()
+
+
+def dist_gather(x: Tensor) -> Tensor:
+    """The rows of all ranks, with a gradient that is summed over ranks."""
+    return all_gather(x)
+
+
+def dist_gather_nograd(x: Tensor) -> Tensor:
+    """The rows of all ranks, detached."""
+    with torch.no_grad():
+        return all_gather(x)
+
+
+def varsize_gather_nograd(x: Tensor) -> Tensor:
+    """The same as :func:`dist_gather_nograd`, since every gather here takes uneven ranks."""
+    return dist_gather_nograd(x)
+
+
+def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
+    """The rows of all ranks, detached. ``verbose`` prints a line if there is no process group."""
+    if verbose and find_route() is ALONE:
+        print("all_gather_op: there is no process group, so the result holds this process's data.")
+    return dist_gather_nograd(single_node_output)
+
+
+def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
+    """The rows of all ranks, detached, joined or as a list. One process gets ``data`` itself."""
+
+    def checked() -> Tensor:
+        if not isinstance(data, Tensor):
+            raise ValueError(f"data must be a Tensor, but got a {type(data).__name__}.")
+        return data
+
+    route, options = find_route(), Options(concat=concat, root="data")
+    call = f"evenly_divisible_all_gather(concat={bool(concat)})"
+    return checked() if route.size == 1 else exchange(route, call, checked, options)
+
+
+def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
+    """Each rank's numpy array, of any shapes, with the dtype kept."""
+    options = Options(concat=False, root="input_array")
+    return exchange(find_route(), "gather_tensors", lambda: np.asarray(input_array), options)
+
+
+def gather_tensors_batch(
+    input_array: ArrayLike, part_size: int = 100, ret_rank: int = -1
+) -> list[NDArray[Any]] | None:
+    """As :func:`gather_tensors`, with about ``part_size`` rows of each rank under way at a time.
+
+    With a ``ret_rank`` of 0 or more, the other ranks get None.
+    """
+    route, call = find_route(), f"gather_tensors_batch(ret_rank={ret_rank})"
+
+    def part_bytes() -> int:
+        if not (isinstance(part_size, Integral) and part_size > 0):
+            raise ValueError(f"part_size must be a positive int, but got {part_size!r}.")
+        if ret_rank >= 0 and ret_rank not in route.ranks:
+            raise ValueError(f"ret_rank must be -1 or the rank of a process, but got {ret_rank}.")
+        return np.atleast_1d(input_array)[:part_size].nbytes
+
+    # The widest rows set the pace, or a rank with narrow ones would slow down all.
+    chunk_bytes = int(exchange(route, call, part_bytes, Options()).max()) * route.size
+    dst = ret_rank if ret_rank >= 0 else None
+    options = Options(0, False, dst, chunk_bytes or None, root="input_array")
+    return exchange(route, call, lambda: np.asarray(input_array), options)
+
+
+class _Finished:
+    """The handle of a gather that has already ended."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def all_gather_multigpu(
+    output_tensor_lists: Sequence[Sequence[Tensor]],
+    input_tensor_list: Sequence[Tensor],
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
+) -> _Finished | None:
+    """Copy every process's tensors, by rank and then by device, into each of the output lists.
+
+    The work is done on return. With ``async_op=True`` the result is a handle with ``wait()``.
+    """
+    route, call = find_route(group), "all_gather_multigpu"
+    options = Options(root="input_tensor_list")
+    gathered = exchange(route, call, lambda: Rows(input_tensor_list), options)
+    # A second agreement, as the lists can be checked only against what was gathered.
+    agree(route, f"{call}(outputs)", failure=_misfit(output_tensor_lists, gathered))
+    with torch.no_grad():
+        for outputs in output_tensor_lists:
+            for output, tensor in zip(outputs, gathered, strict=True):
+                output.copy_(tensor)
+    return _Finished() if async_op else None
+
+
+def _misfit(output_lists: Sequence[Sequence[Tensor]], gathered: Rows) -> ValueError | None:
+    def formats(tensors: Any) -> list[str]:
+        if not isinstance(tensors, Sequence) or not all(isinstance(t, Tensor) for t in tensors):
+            return [type(tensors).__name__]
+        return [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in tensors]
+
+    for index, outputs in enumerate(output_lists):
+        if formats(outputs) != formats(gathered):
+            return ValueError(
+                f"output_tensor_lists[{index}] must be a list of {len(gathered)} tensors, "
+                f"{shorten(formats(gathered))}, but got {shorten(formats(outputs))}."
+            )
+    return None

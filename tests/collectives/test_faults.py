@@ -1,0 +1,103 @@
+"""Ranks that die, stay away or send damaged headers."""
+
+import os
+import random
+import signal
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_gather import GatherMismatchError, all_gather, gather
+from lightning_gather.collectives import _exchange, _frames
+from tests.checks import error_of, the_same_error
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def gather_beside_a_dying_rank(moment):
+    own, dies = torch.ones(100_000, requires_grad=True), dist.get_rank() == 1
+    dist.barrier()
+    if dies and moment == "header":
+        die()
+    if dies and moment == "payload":
+        mock.patch.object(_exchange, "exchange_blocks", die).start()
+    if moment != "backward":
+        return error_of(all_gather, own)
+    total = all_gather(own).sum()
+    dist.barrier()
+    return die() if dies else error_of(total.backward)
+
+
+@pytest.mark.parametrize(
+    ("moment", "call"),
+    [("header", "all_gather"), ("payload", "all_gather"), ("backward", "all_gather.backward")],
+)
+def test_a_killed_rank(ranks, moment, call):
+    for error in filter(None, ranks.run(gather_beside_a_dying_rank, moment, dying=1)):
+        assert isinstance(error, RuntimeError)
+        assert str(error).startswith(f"{call}: the exchange with the other ranks failed.")
+
+
+def gather_beside_an_absent_rank(one_step_ranks):
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=1.5))
+    with mock.patch("lightning_gather.collectives._pairwise._ONE_STEP_RANKS", one_step_ranks):
+        error = error_of(gather, 1, group=group) if dist.get_rank() < 2 else None
+    dist.barrier()
+    dist.destroy_process_group(group)
+    return str(error)
+
+
+@pytest.mark.parametrize("one_step_ranks", [16, 1], ids=["small world", "large world"])
+def test_a_rank_that_never_arrives(ranks, one_step_ranks):
+    for message in ranks.run(gather_beside_an_absent_rank, one_step_ranks)[:2]:
+        assert message.startswith("gather: the exchange with the other ranks failed.")
+
+
+def damage(frame, used, generator):
+    """Change at least one of the first ``used`` bytes."""
+    damaged, start = bytearray(frame), generator.randrange(used)
+    noise = generator.choice([b"\xff" * 8, bytes(8), generator.randbytes(generator.randint(1, 64))])
+    damaged[start : start + len(noise)] = noise
+    damaged[start] = frame[start] ^ generator.randint(1, 255)
+    return damaged[: len(frame)]
+
+
+def read(frame):
+    decoded = _frames.decode_frame(memoryview(frame))
+    assert decoded.body is not None, "the rank would allocate for a note that never comes"
+    return decoded.split(decoded.body)
+
+
+def test_the_decoder_refuses_every_damaged_frame():
+    generator = random.Random(0)
+    for _ in range(5000):
+        note, payload = (generator.randbytes(generator.randrange(200)) for _ in range(2))
+        frame = _frames.encode_frame(generator.getrandbits(40), note, payload, 512)
+        assert read(frame) == (note, payload)
+        used = 512 - _frames.room_for_payload(note, 512) + len(payload)
+        for bad in (damage(frame, used, generator), generator.randbytes(512), frame[:20]):
+            with pytest.raises(ValueError, match=r"damaged|does not begin"):
+                read(bad)
+
+
+def gather_with_damaged_headers():
+    generator, encode = random.Random(0), _frames.encode_frame
+
+    def encode_badly(*args):
+        return damage(encode(*args), 100, generator) if dist.get_rank() == 2 else encode(*args)
+
+    with mock.patch.object(_frames, "encode_frame", encode_badly):
+        errors = [error_of(all_gather, torch.ones(3)) for _ in range(30)]
+    assert all_gather(1).tolist() == [1, 1, 1]
+    return errors
+
+
+def test_a_damaged_header_raises_on_all_ranks(ranks):
+    for errors in zip(*ranks.run(gather_with_damaged_headers), strict=True):
+        assert "header cannot be read" in the_same_error(errors, GatherMismatchError)

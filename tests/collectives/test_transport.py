@@ -1,0 +1,107 @@
+"""What the algorithms cost: the calls that they make and the memory that they stage."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_gather import all_gather, gather
+from lightning_gather.collectives import _routing
+from tests.checks import TensorMemory, algorithms_of, assert_close, recorded_calls
+
+MIB = 2**20
+
+
+def own_block(mebibytes, layout="plain"):
+    rows = int(mebibytes[dist.get_rank()] * 256)
+    block = torch.full((rows, 1024), float(dist.get_rank()))
+    return block if layout == "plain" else block.T.contiguous().T
+
+
+def staged_mebibytes(mebibytes, backend, layout="plain", function=all_gather, **options):
+    """The peak beyond the result."""
+    own = own_block(mebibytes, layout)
+    own = own.T if options.get("dim") else own
+    with algorithms_of(backend), TensorMemory() as memory:
+        result = function(own, **options)
+    if result is None:
+        return memory.peak / MIB
+    assert result.sum() == sum(rank * size for rank, size in enumerate(mebibytes)) * MIB / 4
+    return (memory.peak - result.nbytes) / MIB
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("options", [{}, {"dim": 1}, {"function": gather}], ids=["0", "1", "dst"])
+def test_chunks_bound_the_staging_memory(ranks, backend, options):
+    staged = ranks.run(staged_mebibytes, (16, 0, 3), backend, "strided", chunk_bytes=MIB, **options)
+    assert max(staged) <= 4  # a chunk, and the last one while the backend lets go of it
+
+
+def test_gloo_pads_nothing_and_stages_nothing(ranks):
+    assert max(ranks.run(staged_mebibytes, (8, 0.5, 3), "gloo")) < 0.1
+
+
+def test_nccl_gathers_equal_ranks_straight_into_the_result(ranks):
+    assert max(ranks.run(staged_mebibytes, (2, 2, 2), "nccl")) < 0.1
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_gather_takes_no_memory_off_dst(ranks, backend):
+    assert max(ranks.run(staged_mebibytes, (4, 1, 2), backend, function=gather)[1:]) < 0.1
+
+
+def chunked_on_one_rank():
+    with algorithms_of("nccl"), recorded_calls() as calls:
+        all_gather(own_block((1, 0, 0.5)), chunk_bytes=[None, 3 * MIB // 4, MIB][dist.get_rank()])
+    return len(calls)
+
+
+def test_the_smallest_chunk_bytes_of_any_rank_applies(ranks):
+    assert ranks.run(chunked_on_one_rank) == [1 + 4] * 3
+
+
+def nccl_calls(mebibytes):
+    own = own_block(mebibytes).requires_grad_()
+    saved = own.exp()  # its backward pass fails if sending counts as a write
+    with algorithms_of("nccl"), recorded_calls() as calls:
+        all_gather(saved).sum().backward()
+    assert_close(own.grad, 3 * saved.detach(), 1e-6)
+    return [
+        name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into") for name in calls
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "forward", "backward"),
+    [
+        ((1, 1, 1), ["all_gather"], "reduce_scatter"),
+        ((3, 0, 2), ["all_gather"], "reduce_scatter"),
+        ((6, 0, 0.25), ["broadcast"] * 2, "all_reduce"),
+    ],
+    ids=["equal", "uneven", "skewed"],
+)
+def test_nccl_pads_only_where_that_is_cheap(ranks, mebibytes, forward, backward):
+    header = "all_gather"
+    assert ranks.run(nccl_calls, mebibytes) == [[header, *forward, header, backward]] * 3
+
+
+def route_of(backends):
+    """Each kind of data's channel, as whether it is pairwise and the device of its buffers."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
+
+    group = dist.new_group(backend=backends)
+    route = _routing.find_route(group)
+    channels = route.header_channel, route.channel_for("cpu"), route.channel_for("cuda")
+    dist.destroy_process_group(group)
+    return [(channel.pairwise, str(channel.device)) for channel in channels]
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"),
+    [
+        ("gloo", [(True, "cpu")] * 3),
+        ("cpu:gloo,cuda:fake", [(True, "cpu"), (True, "cpu"), (False, "cuda")]),
+        ("cuda:fake", [(False, "cuda")] * 3),
+    ],
+)
+def test_routes_follow_the_backend_of_each_device(ranks, backends, expected):
+    assert ranks.run(route_of, backends) == [expected] * 3

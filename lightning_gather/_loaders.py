@@ -29,7 +29,7 @@ class Shard(NamedTuple):
 
 
 class SizedBatches(BatchSampler):
-    """Batches of given sizes from the start of a sampler, so that its padding is never reached."""
+    """Batches of given sizes from the start of a sampler. Only a stand-in reaches its padding."""
 
     sampler: DistributedSampler[Any]
 
@@ -47,7 +47,7 @@ class SizedBatches(BatchSampler):
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
-            indices = iter(list(self.sampler))
+            indices = itertools.cycle(list(self.sampler))  # prediction's sampler has no padding
         return (list(itertools.islice(indices, size)) for size in self.sizes)
 
 
@@ -56,10 +56,8 @@ def find_shard(loader: object) -> Shard | None:
     batches = _unwrapped_batches(loader) if isinstance(loader, DataLoader) else None
     if not isinstance(batches, BatchSampler):
         return None
-    sampler = batches.sampler
-    if not isinstance(sampler, DistributedSampler):
-        return None
-    if type(sampler).__iter__.__module__.partition(".")[0] not in _STRIDING_PACKAGES:
+    sampler: Any = batches.sampler
+    if not _is_striding(sampler):
         return None
     if isinstance(batches, SizedBatches):
         sizes = batches.sizes
@@ -67,10 +65,22 @@ def find_shard(loader: object) -> Shard | None:
         sizes = cut(len(sampler), batches.batch_size)[: len(batches)]
     else:
         return None
-    samples = min(len(sampler.dataset), sampler.total_size)  # type: ignore[arg-type]
+    samples = _count_samples(sampler)
     return Shard(
         sampler.rank, sampler.num_replicas, samples, batches.batch_size, batches.drop_last, sizes
     )
+
+
+def count_own_items(loader: object) -> int | None:
+    """With ``batch_size=None`` and a padded sampler: this rank's items before the padding."""
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is not None:
+        return None
+    sampler: Any = loader.sampler
+    if not _is_striding(sampler) or sampler.total_size % sampler.num_replicas:
+        return None
+    if not getattr(loader, "in_order", True):
+        return None
+    return len(range(sampler.rank, _count_samples(sampler), sampler.num_replicas))
 
 
 def with_batch_sizes(loader: DataLoader[Any], sizes: list[int]) -> DataLoader[Any]:
@@ -88,6 +98,17 @@ def with_batch_sizes(loader: DataLoader[Any], sizes: list[int]) -> DataLoader[An
 def cut(samples: int, batch_size: int) -> list[int]:
     full, rest = divmod(samples, batch_size)
     return [batch_size] * full + [rest] * bool(rest)
+
+
+def _is_striding(sampler: object) -> bool:
+    return (
+        isinstance(sampler, DistributedSampler)
+        and type(sampler).__iter__.__module__.partition(".")[0] in _STRIDING_PACKAGES
+    )
+
+
+def _count_samples(sampler: Any) -> int:
+    return min(len(sampler.dataset), sampler.total_size)
 
 
 def _unwrapped_batches(loader: DataLoader[Any]) -> Any:

@@ -1,40 +1,141 @@
-"""The private names of Lightning that the strategy needs, each under a test."""
+"""The private names of Lightning that the strategy needs, each under a test.
 
+Nothing here tests for a class of Lightning, since ``pytorch_lightning`` has its own copy of each.
+"""
+
+import contextlib
 import warnings
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import Trainer
-from torch.utils.data import DataLoader
+
+from lightning_gather.strategies._overrides import overridden
+
+
+class Step(NamedTuple):
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
 
 
 def group_timeout(strategy: object) -> timedelta | None:
     return getattr(strategy, "_timeout", None)
 
 
-def intercept_evaluation_loaders(
+@contextlib.contextmanager
+def evaluation_loaders_changed(
     trainer: Trainer, ranks: int, change: Callable[[Any, str], Any]
-) -> Callable[[], None]:
+) -> Iterator[None]:
     """Pass each evaluation loader, with its sampler injected, through ``change(loader, stage)``.
 
     The public ``process_dataloader`` is not told the stage, and comes after the warning and the
-    assertion that are avoided here. The returned function ends the interception.
+    assertion that are avoided here.
     """
     connector: Any = trainer._data_connector
-    prepare = connector._prepare_dataloader
+    prepare, resolve = connector._prepare_dataloader, connector._resolve_sampler
 
-    def prepare_and_change(dataloader: Any, shuffle: bool, mode: Any) -> Any:
-        stage = mode.value
-        if stage == "train":
-            return prepare(dataloader, shuffle=shuffle, mode=mode)
-        sampler = dataloader.sampler if isinstance(dataloader, DataLoader) else None
-        if stage == "predict" and isinstance(sampler, Sized) and 0 < len(sampler) < ranks:
-            mode = type(mode).TESTING  # pads, where prediction's sampler would fail an assertion
+    def resolve_with_padding(dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        sampler = dataloader.sampler
+        is_too_short = isinstance(sampler, Sized) and 0 < len(sampler) < ranks
+        if mode.value == "predict" and (is_too_short or dataloader.batch_sampler is None):
+            mode = type(mode).TESTING  # its sampler pads, and the padding feeds the stand-ins
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
-            dataloader = prepare(dataloader, shuffle=shuffle, mode=mode)
-        return change(dataloader, stage)
+            return resolve(dataloader, shuffle=shuffle, mode=mode)
 
-    connector._prepare_dataloader = prepare_and_change
-    return lambda: delattr(connector, "_prepare_dataloader")
+    def prepare_and_change(dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        if mode.value == "train":
+            return prepare(dataloader, shuffle=shuffle, mode=mode)
+        with overridden(connector, "_resolve_sampler", resolve_with_padding):
+            return change(prepare(dataloader, shuffle=shuffle, mode=mode), mode.value)
+
+    with overridden(connector, "_prepare_dataloader", prepare_and_change):
+        yield
+
+
+@contextlib.contextmanager
+def loops_entered_together(trainer: Trainer, on_any_rank: Callable[[bool], bool]) -> Iterator[None]:
+    """Keep a rank whose loaders have length 0 from skipping a loop that the others run."""
+
+    def set_up_together(loop: Any) -> Callable[[], None]:
+        set_up = loop.setup_data
+
+        def setup_data() -> None:
+            set_up()
+            limits = loop.max_batches if loop is trainer.predict_loop else loop._max_batches
+            if limits and on_any_rank(any(limits)) and not any(limits):
+                limits[0] = 1
+
+        return setup_data
+
+    loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+    with contextlib.ExitStack() as stack:
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, *loops):
+            stack.enter_context(overridden(loop, "setup_data", set_up_together(loop)))
+        yield
+
+
+class RunningLoop:
+    """The validation, test or prediction loop that is about to take its first step."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._loop = cast(Any, trainer._active_loop)
+        combined = self._loop._combined_loader
+        self.loaders: list[Any] = combined.flattened
+        self.combines_loaders = combined._mode != "sequential" and len(self.loaders) > 1
+        self.step_fetches = type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+    def steps(self) -> Iterator[Step]:
+        return (Step(*fetched) for fetched in _remainder(self._loop._data_fetcher))
+
+    def take_steps_from(self, steps: Iterator[Step]) -> None:
+        """The loop asks for a step only once the one before is over, with all of its hooks."""
+        self._loop._data_fetcher = _Fetcher(self._loop._data_fetcher, steps)
+
+    @contextlib.contextmanager
+    def logs_dropped(self) -> Iterator[None]:
+        """``self.log`` registers its key and joins any collective, but accumulates nothing."""
+        results = self._loop._results
+        update = results.update_metrics
+
+        def update_and_take_back(key: str, value: Any, batch_size: int) -> None:
+            entry = results[key]
+            earlier = entry.metric_state  # the update replaces these tensors
+            update(key, value, batch_size)
+            if not entry.meta.sync.should and earlier.get("cumulated_batch_size") == 0:
+                return  # this rank's own mean of nothing would be NaN, which stops training early
+            for name, state in earlier.items():
+                # The logged value sets the dtype, which must be that of the other ranks.
+                setattr(entry, name, state.to(getattr(entry, name)))
+
+        with overridden(results, "update_metrics", update_and_take_back):
+            yield
+
+    @contextlib.contextmanager
+    def predictions_dropped(self) -> Iterator[None]:
+        """Keep a step out of what ``predict`` returns and a ``BasePredictionWriter`` is given."""
+        records = [*self._loop._predictions, *self._loop.epoch_batch_indices]
+        lengths = [len(record) for record in records]
+        yield
+        for record, length in zip(records, lengths, strict=True):
+            del record[length:]
+
+
+class _Fetcher:
+    """Lightning's data fetcher in all but the steps that it gives."""
+
+    def __init__(self, fetcher: Any, steps: Iterator[Step]) -> None:
+        self._fetcher, self._steps = fetcher, steps
+
+    def __next__(self) -> Step:
+        return next(self._steps)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_fetcher"), name)
+
+
+def _remainder(fetcher: Any) -> Iterator[Any]:
+    """A ``for`` over the fetcher itself would start its loaders again."""
+    return iter(lambda: next(fetcher, None), None)

@@ -1,16 +1,22 @@
 """The mixin that gives any parallel strategy routed gathers and exact evaluation."""
 
-from collections.abc import Callable
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
 
 from lightning_gather.collectives._routing import find_route, install_route
-from lightning_gather.strategies._internals import group_timeout, intercept_evaluation_loaders
-from lightning_gather.strategies._sharding import shard_exactly
+from lightning_gather.metrics import fuse_sync
+from lightning_gather.strategies._evaluation import ExactEvaluation
+from lightning_gather.strategies._internals import group_timeout
+from lightning_gather.strategies._metrics import metric_owners
+from lightning_gather.strategies._overrides import overridden
+from lightning_gather.strategies._pacing import add_advice
+from lightning_gather.strategies._stacking import gather_and_stack
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Host
@@ -27,62 +33,138 @@ class GatherStrategyMixin(_Host):
 
     Args:
         exact_eval: Shard validation, test and prediction with no repeated sample and the same
-            number of steps on every rank. Training keeps Lightning's sampler.
+            number of steps on every rank. Training keeps Lightning's sampler, and so does Fabric,
+            which does not say what a loader is for.
+        fuse_metrics: Apply ``fuse_sync`` to the metrics of the module and of the callbacks.
         args, kwargs: For the strategy behind the mixin.
     """
 
-    def __init__(self, *args: Any, exact_eval: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, exact_eval: bool = True, fuse_metrics: bool = True, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.exact_eval = exact_eval
-        self._undo: list[Callable[[], None]] = []
+        self.fuse_metrics = fuse_metrics
+        self._installed = contextlib.ExitStack()
+        self._evaluation: ExactEvaluation | None = None
+        self._data_parallel_group: ProcessGroup | None = None  # None for the world
         self._warned: set[str] = set()
+
+    @property
+    def in_stand_in_step(self) -> bool:
+        """Whether this rank's batch is a repeat that only keeps it in step with the others.
+
+        Metric updates, logs and outputs are dropped for you. Ask this before other side effects.
+        """
+        return self._evaluation is not None and self._evaluation.in_stand_in_step
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._undo_setup()
-        group = peer_sets = None
+        self._uninstall()
+        peer_sets = None
         if (mesh := getattr(self, "device_mesh", None)) is not None:
             # Tensor-parallel ranks hold the same samples, so they must not gather from each other.
-            group = mesh["data_parallel"].get_group()
+            self._data_parallel_group = mesh["data_parallel"].get_group()
             along = mesh.mesh.movedim(mesh.mesh_dim_names.index("data_parallel"), -1)
             peer_sets = along.reshape(-1, along.shape[-1]).tolist()
-        self._undo.append(install_route(group, self.root_device, group_timeout(self), peer_sets))
+        self._installed.callback(
+            install_route(
+                self._data_parallel_group, self.root_device, group_timeout(self), peer_sets
+            )
+        )
 
     def setup(self, trainer: Trainer) -> None:
-        ranks = find_route().size
-        if self.exact_eval and ranks > 1:
-            self._undo.append(intercept_evaluation_loaders(trainer, ranks, self._shard_exactly))
+        self._fuse(*metric_owners(trainer))
+        route = find_route()
+        if self.exact_eval and route.size > 1:
+            self._evaluation = ExactEvaluation(trainer, route, self.fuse_metrics, self._warned)
+            self._installed.enter_context(self._evaluation.installed())
+        if (progress_bar := trainer.progress_bar_callback) is not None:
+            self._sync_logs_before(progress_bar)
         super().setup(trainer)
+
+    def setup_module(self, module: Module) -> Any:
+        """Fabric's way in."""
+        self._fuse(module)
+        return super().setup_module(module)  # type: ignore[misc]
+
+    def setup_module_and_optimizers(self, module: Module, *args: Any, **kwargs: Any) -> Any:
+        """Fabric's other way in, which with DeepSpeed does not pass ``setup_module``."""
+        self._fuse(module)
+        return super().setup_module_and_optimizers(module, *args, **kwargs)  # type: ignore[misc]
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._start_loop()
+
+    def on_test_start(self) -> None:
+        super().on_test_start()
+        self._start_loop()
+
+    def on_predict_start(self) -> None:
+        super().on_predict_start()
+        self._start_loop()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        add_advice(exception)
 
     def teardown(self) -> None:
         try:
             super().teardown()
         finally:
-            self._undo_setup()
+            self._uninstall()
+
+    @torch.compiler.disable
+    def all_gather(
+        self, tensor: Tensor, group: Any | None = None, sync_grads: bool = False
+    ) -> Tensor:
+        """Stack the tensors of the data-parallel ranks, or of a smaller ``group``.
+
+        Every rank must call this, and all raise if a shape or dtype differs. With ``sync_grads``
+        the backward pass sums over ranks and hands each rank its own entry.
+        """
+        route = find_route(group)
+        if route.host is None and route.accelerator is None:  # no process group
+            return super().all_gather(tensor, group, sync_grads)
+        if route.size == self.world_size:  # Lightning passes the world where the user passed None
+            route = find_route()
+        return gather_and_stack(route, tensor, sync_grads)
 
     def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:
-        """As the strategy's own, except that the mean of integers is not rounded down.
-
-        ``self.log(sync_dist=True)`` divides by the mean number of samples on a rank.
-        """
-        is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
-        if is_mean and isinstance(tensor, Tensor) and tensor.dtype in (torch.int32, torch.int64):
-            tensor = tensor.double()
+        """As the strategy's own, with what ``self.log(sync_dist=True)`` needs to be exact."""
+        if isinstance(reduce_op, str) and isinstance(tensor, Tensor):
+            # It divides by the mean number of samples on a rank, which must not be rounded down.
+            if reduce_op.lower() in ("mean", "avg") and tensor.dtype in (torch.int32, torch.int64):
+                tensor = tensor.double()
+            if group is None:
+                group = self._data_parallel_group  # or a sum would count each replica
+                if self._evaluation is not None:
+                    self._evaluation.announce("self.log(on_step=True, sync_dist=True)")
         return super().reduce(tensor, group, reduce_op)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Register nothing: the inherited method would claim the host's names a second time."""
 
-    def _shard_exactly(self, loader: Any, stage: str) -> Any:
-        loader, obstacle = shard_exactly(loader)
-        if obstacle is not None:
-            message = f"{type(self).__name__} cannot make a {stage} loader exact: {obstacle}."
-            if message not in self._warned:
-                self._warned.add(message)
-                rank_zero_warn(message)
-        return loader
+    def _fuse(self, *owners: Module) -> None:
+        for owner in owners if self.fuse_metrics else ():
+            fuse_sync(owner, keep_cache=True)  # existing code reads a result again on rank 0 alone
 
-    def _undo_setup(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+    def _sync_logs_before(self, progress_bar: Any) -> None:
+        """The bar syncs logged values on rank 0 alone, which a later collective would run into."""
+        show = progress_bar.on_train_epoch_end
+
+        def sync_and_show(trainer: Trainer, pl_module: Any) -> None:
+            _ = trainer.callback_metrics
+            show(trainer, pl_module)
+
+        self._installed.enter_context(overridden(progress_bar, "on_train_epoch_end", sync_and_show))
+
+    def _start_loop(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.start_loop()
+
+    def _uninstall(self) -> None:
+        self._evaluation = self._data_parallel_group = None
+        self._installed.close()

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from lightning_gather._loaders import Shard, cut, find_shard, with_batch_sizes
+from lightning_gather._loaders import Shard, count_own_items, cut, find_shard, with_batch_sizes
 
 
-def equal_step_sizes(shard: Shard) -> list[int] | None:
-    """This rank's batch sizes, or None on every rank if some rank would need an empty batch."""
+def equal_step_sizes(shard: Shard) -> list[int]:
+    """This rank's batch sizes. Where its samples cannot fill them, the last is a stand-in."""
     fewest, longer_ranks = divmod(shard.samples, shard.ranks)
-    if shard.drop_last:
+    if shard.drop_last and shard.batch_size > 1:
         return [shard.batch_size] * (fewest // shard.batch_size)
-    if longer_ranks and (fewest == 0 or shard.batch_size == 1):
-        return None
+    if fewest == 0 or shard.batch_size == 1:
+        return [1] * (fewest + bool(longer_ranks))
     sizes = cut(fewest + (shard.rank < longer_ranks), shard.batch_size)
     if shard.rank >= longer_ranks > 0 and fewest % shard.batch_size == 0:
         # The longer ranks take one more step for their one more sample.
@@ -20,20 +20,22 @@ def equal_step_sizes(shard: Shard) -> list[int] | None:
     return sizes
 
 
-def shard_exactly(loader: Any) -> tuple[Any, str | None]:
-    """The exact version of a distributed loader; or the loader itself, and why it is not exact."""
+def shard_exactly(loader: Any) -> Any:
+    """The exact version of a distributed loader, or the loader itself if it has no shard."""
+    shard = find_shard(loader)
+    exact = loader if shard is None else with_batch_sizes(loader, equal_step_sizes(shard))
+    if shard is not None and _has_stand_in(exact):
+        exact.in_order = True  # a stand-in is known by its place
+    return exact
+
+
+def count_real_steps(loader: Any) -> int | None:
+    """The steps before this rank's stand-in, if any. None where ranks' steps may differ."""
     shard = find_shard(loader)
     if shard is None:
-        return loader, (
-            "it is a stream, has no distributed sampler, or makes its own batches, so its samples "
-            "may be repeated and its steps may differ between ranks. Use a DataLoader with a "
-            "batch_size, or else give each sample an id (id_key, id_state)"
-        )
-    sizes = equal_step_sizes(shard)
-    if sizes is not None:
-        return with_batch_sizes(loader, sizes), None
-    fix = "a batch size of at least 2" if shard.samples >= shard.ranks else "fewer ranks"
-    return loader, (
-        f"{shard.samples} samples in batches of {shard.batch_size} cannot fill equal steps on "
-        f"{shard.ranks} ranks, so it is sharded as Lightning does. Use {fix}"
-    )
+        return count_own_items(loader)
+    return min(len(shard.batch_sizes), len(range(shard.rank, shard.samples, shard.ranks)))
+
+
+def _has_stand_in(loader: Any) -> bool:
+    return count_real_steps(loader) != len(loader)

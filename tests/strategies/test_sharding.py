@@ -1,11 +1,12 @@
 import itertools
+import random
 
-import pytest
 import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 
-from lightning_gather.strategies._sharding import shard_exactly
+from lightning_gather._loaders import find_shard
+from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
 
 
 def shards(size, world, batch_size, shuffle=False, **options):
@@ -23,25 +24,29 @@ def shards(size, world, batch_size, shuffle=False, **options):
     ]
 
 
-@pytest.mark.parametrize("world", [2, 3, 4, 7])
-def test_each_sample_once_in_equal_steps(world):
-    for size, batch_size, shuffle in itertools.product(range(40), range(1, 7), [False, True]):
-        loaders, obstacles = zip(*shards(size, world, batch_size, shuffle), strict=True)
-        if size % world and (size < world or batch_size == 1):
-            assert all(obstacles)
-            continue
-        assert not any(obstacles)
-        by_rank = [list(loader) for loader in loaders]
-        steps = -(-size // (world * batch_size))
-        assert {*map(len, by_rank), *map(len, loaders)} == {steps}
-        assert all(0 < len(batch) <= batch_size for batches in by_rank for batch in batches)
+def cases():
+    yield from itertools.product(range(14), [2, 3, 4], [1, 2, 3], [False])
+    draw = random.Random(0)
+    for _ in range(300):
+        yield draw.randrange(200), draw.randint(2, 9), draw.randint(1, 12), draw.random() < 0.5
+
+
+def test_each_sample_once_in_equal_steps():
+    for size, world, batch_size, shuffle in cases():
         order = list(DistributedSampler(range(size), 1, 0, shuffle))
-        assert [sum(batches, []) for batches in by_rank] == [order[r::world] for r in range(world)]  # noqa: RUF017
+        for rank, loader in enumerate(shards(size, world, batch_size, shuffle)):
+            batches, real = list(loader), count_real_steps(loader)
+            assert len(batches) == len(loader) == -(-size // (world * batch_size))
+            assert all(0 < len(batch) <= batch_size for batch in batches)
+            assert list(itertools.chain(*batches[:real])) == order[rank::world]
+            assert find_shard(loader).batch_sizes == list(map(len, batches))
+            may_stand_in = batch_size == 1 or size < world
+            assert len(batches) - real <= may_stand_in
 
 
 def test_drop_last_gives_full_batches_and_no_repeat():
-    by_rank = [list(loader) for loader, _ in shards(11, 3, 2, drop_last=True)]
-    assert by_rank == [[[0, 3]], [[1, 4]], [[2, 5]]]
+    assert list(map(list, shards(11, 3, 2, drop_last=True))) == [[[0, 3]], [[1, 4]], [[2, 5]]]
+    assert list(map(count_real_steps, shards(4, 3, 1, drop_last=True))) == [2, 1, 1]
 
 
 def test_a_random_sampler_draws_one_order_on_all_ranks():
@@ -49,7 +54,7 @@ def test_a_random_sampler_draws_one_order_on_all_ranks():
     for rank in range(3):
         state = torch.manual_seed(rank).get_state()
         sampler = DistributedSamplerWrapper(SubsetRandomSampler(range(20)), 3, rank, shuffle=False)
-        loader, _ = shard_exactly(DataLoader(range(20), 4, sampler=sampler))
+        loader = shard_exactly(DataLoader(range(20), 4, sampler=sampler))
         seen += itertools.chain.from_iterable(loader.batch_sampler)
         assert torch.equal(torch.get_rng_state(), state)
     assert sorted(seen) == list(range(20))
@@ -64,6 +69,6 @@ class Tagged(DataLoader):
 def test_the_loader_keeps_its_class_and_settings_and_the_original_is_untouched():
     sampler = DistributedSampler(range(7), 3, 2, shuffle=False)
     original = Tagged("x", dataset=range(7), batch_size=2, sampler=sampler, collate_fn=tuple)
-    exact, _ = shard_exactly(original)
+    exact = shard_exactly(original)
     assert (type(exact), exact.tag, list(exact)) == (Tagged, "x", [(2,), (5,)])
     assert list(original) == [(2, 5), (1,)]

@@ -1,0 +1,111 @@
+"""Exact evaluation for one call of a Trainer: shards its loaders and paces its loops."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_gather.collectives._agreement import agree
+from lightning_gather.collectives._routing import Route
+from lightning_gather.strategies._internals import (
+    RunningLoop,
+    evaluation_loaders_changed,
+    loops_entered_together,
+)
+from lightning_gather.strategies._pacing import Pacer
+from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
+from lightning_gather.strategies._stand_ins import effects_dropped
+
+_SHARDED_CLASSES = frozenset({"FSDPModule", "FullyShardedDataParallel"})
+
+
+class ExactEvaluation:
+    """``warned`` holds the warnings that were already given, and outlives this object."""
+
+    def __init__(
+        self, trainer: Trainer, route: Route, are_metrics_fused: bool, warned: set[str]
+    ) -> None:
+        self.in_stand_in_step = False
+        self._trainer, self._route = trainer, route
+        self._are_metrics_fused, self._warned = are_metrics_fused, warned
+        self._pacer: Pacer | None = None
+        self._running = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            evaluation_loaders_changed(self._trainer, self._route.size, self._shard),
+            loops_entered_together(self._trainer, self._on_any_rank),
+            self._running,
+        ):
+            yield
+
+    def start_loop(self) -> None:
+        """Call this just before the first step of validation, test or prediction."""
+        self._running.close()  # of a loop that an exception cut short
+        self._pacer = None
+        loop = RunningLoop(self._trainer)
+        real_steps = [count_real_steps(loader) for loader in loop.loaders]
+        if loop.step_fetches or loop.combines_loaders:
+            self._warn_of_stand_ins(loop, real_steps)
+            if loop.step_fetches:
+                return
+            real_steps = [None]
+        stand_in = functools.partial(self._stand_in, loop)
+        self._pacer = Pacer(self._route, stand_in, self._is_model_sharded())
+        steps = self._pacer.pace(loop.steps(), real_steps)
+        self._running.callback(steps.close)
+        loop.take_steps_from(steps)
+
+    def announce(self, call: str) -> None:
+        """See :meth:`Pacer.announce`."""
+        if self._pacer is not None:
+            self._pacer.announce(call)
+
+    def _shard(self, loader: Any, stage: str) -> Any:
+        loader = shard_exactly(loader)
+        if count_real_steps(loader) is None and self._trainer.is_global_zero:
+            self._warn(
+                f"cannot shard a {stage} loader that is a stream, has no distributed sampler or "
+                "makes its own batches. The results are exact only if no sample reaches two ranks. "
+                "If one may, use a map-style dataset and a batch_size, or give each sample an id "
+                "(id_key, id_state)"
+            )
+        return loader
+
+    def _warn_of_stand_ins(self, loop: RunningLoop, real_steps: list[int | None]) -> None:
+        pairs = zip(loop.loaders, real_steps, strict=True)
+        has_stand_in = any(real is not None and real < len(loader) for loader, real in pairs)
+        if self._on_any_rank(has_stand_in) and self._trainer.is_global_zero:
+            cause = "takes dataloader_iter" if loop.step_fetches else "combines several loaders"
+            self._warn(
+                f"cannot drop a repeated sample from a step that {cause}. Use a batch size of at "
+                "least 2, and no more ranks than samples"
+            )
+
+    @contextlib.contextmanager
+    def _stand_in(self, loop: RunningLoop) -> Iterator[None]:
+        self.in_stand_in_step = True
+        try:
+            with effects_dropped(self._trainer, loop, self._are_metrics_fused, self._warn):
+                yield
+        finally:
+            self.in_stand_in_step = False
+
+    def _on_any_rank(self, is_true: bool) -> bool:
+        return any(agree(self._route, "the setup of a loop", b"yes" if is_true else b"").statements)
+
+    def _is_model_sharded(self) -> bool:
+        """Whether a forward pass gathers parameters from the other ranks."""
+        strategy: Any = self._trainer.strategy
+        classes = {type(module) for module in strategy.model.modules()}
+        names = {base.__name__ for cls in classes for base in cls.__mro__}
+        return bool(names & _SHARDED_CLASSES) or getattr(strategy, "zero_stage_3", False)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"{type(self._trainer.strategy).__name__} {text}.", stacklevel=1)

@@ -1,0 +1,101 @@
+"""Modules, loaders and strategies that the strategy's tests share."""
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import CatMetric, MetricCollection, SumMetric
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryRecall
+
+from lightning_gather.strategies import GatherStrategyMixin
+from tests.trainers import make_trainer, sharding_warnings
+
+BOTH_GRAD_MODES = {"no_grad": "gloo", "inference_mode": "cpu:gloo"}
+
+
+class Judging:
+    """Scores samples that are integers, in every way that user code does. Right on 0 and 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.register_buffer("synced_by_ddp", torch.zeros(1))
+        self.accuracy, self.seen, self.trained = BinaryAccuracy(), CatMetric(), SumMetric()
+        self.ranking = MetricCollection([BinaryAUROC(), BinaryAccuracy(), BinaryRecall()])
+        self.steps = 0
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        self.steps += 1
+        batch = torch.atleast_1d(torch.as_tensor(batch))
+        self.layer(batch[:, None].float())
+        if dataloader_idx == 0:
+            self.accuracy(batch < 2, torch.ones_like(batch))
+            self.log("accuracy", self.accuracy)
+        self.ranking.update((batch * 7 % 10) / 10, batch % 2)
+        self.seen.update(batch)
+        options = {"sync_dist": True, "batch_size": len(batch)}
+        self.log("mean", batch.double().mean(), prog_bar=True, **options)
+        self.log("count", float(len(batch)), reduce_fx="sum", **options)
+        self.log("least", batch.min() + 1.0, reduce_fx="min", **options)
+        return batch
+
+    def on_test_epoch_end(self):
+        self.log_dict(self.ranking.compute(), sync_dist=True)
+        self.samples = sorted(torch.atleast_1d(self.seen.compute()).int().tolist())
+        self.ranking.reset()
+        self.seen.reset()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.test_step(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self):
+        self.on_test_epoch_end()
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        self.steps += 1
+        return batch
+
+    def training_step(self, batch):
+        self.trained.update(len(batch))
+        return self.layer(batch[:, None].float()).sum() * 0
+
+    def configure_model(self):
+        """ModelParallelStrategy asks for this hook."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Judge(Judging, L.LightningModule):
+    pass
+
+
+class GatherModelParallel(GatherStrategyMixin, ModelParallelStrategy):
+    pass
+
+
+class Stream(IterableDataset):
+    """This rank's stretch of the integers, with ``split[rank]`` of them."""
+
+    def __init__(self, split):
+        self.split = split
+
+    def own(self):
+        rank = torch.distributed.get_rank()
+        return range(sum(self.split[:rank]), sum(self.split[: rank + 1]))
+
+    def __iter__(self):
+        return iter(self.own())
+
+
+def stream(*split):
+    return DataLoader(Stream(split), 2)
+
+
+def evaluate(loaders, stage="test", strategy="ours", model=Judge, **options):
+    """What a run logs, the samples that its metrics saw, its steps and its warnings."""
+    model = model()
+    with sharding_warnings() as warned:
+        trainer = make_trainer(strategy, **options)
+        logged = getattr(trainer, stage)(model, loaders, verbose=False)
+    return logged, model.samples, model.steps, warned

@@ -1,0 +1,145 @@
+"""The mixin in front of strategies other than Lightning's DDP."""
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import FSDPStrategy
+from torch.utils.data import DataLoader
+
+from lightning_gather import GatherMismatchError, all_gather
+from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.collectives._routing import find_route
+from lightning_gather.strategies import GatherStrategyMixin
+from tests.checks import error_of, the_same_error
+from tests.strategies.models import GatherModelParallel, Judge, Judging, evaluate, stream
+from tests.trainers import LiveRanks, make_trainer
+
+LOADERS = [DataLoader(range(7), 2), DataLoader(range(5), 1), DataLoader(range(1), 2)]
+
+
+def assert_as_one_device(results):
+    expected, samples, *_ = evaluate(LOADERS)
+    for logged, seen, _, warned in results:
+        assert (logged, seen, warned) == ([pytest.approx(each) for each in expected], samples, [])
+
+
+class Sharded(Judge):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
+
+    def on_test_start(self):
+        peers = self.device_mesh["data_parallel"].mesh.tolist()
+        assert all_gather(self.global_rank).tolist() == peers
+        assert self.all_gather(self.global_rank).tolist() == peers
+
+
+def evaluate_on_a_mesh(*shape):
+    outputs = GatherOutputs()
+    result = evaluate(LOADERS, "test", GatherModelParallel(*shape), Sharded, callbacks=[outputs])
+    assert [outputs.result("test", i).tolist() for i in range(3)] == [
+        list(loader.dataset) for loader in LOADERS
+    ]
+    return result
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (1, 3), (3, 1)], ids=str)
+def test_fsdp2_evaluates_over_the_data_parallel_ranks_only(ranks, shape):
+    assert_as_one_device(ranks.run(evaluate_on_a_mesh, *shape, world=shape[0] * shape[1]))
+
+
+def fit_on_a_mesh():
+    model, trainer = Sharded(), make_trainer(GatherModelParallel(3, 1))
+    trainer.fit(model, DataLoader(range(6), 2), DataLoader(range(4), 1))
+    return model.samples, trainer.callback_metrics["mean"].item()
+
+
+def test_fsdp2_validates_during_a_fit(ranks):
+    assert ranks.run(fit_on_a_mesh) == [([0, 1, 2, 3], pytest.approx(1.5))] * 3
+
+
+class GatherFSDP(GatherStrategyMixin, FSDPStrategy):
+    def _setup_model(self, model):
+        """Lightning passes the index of a GPU, where FSDP takes a CPU by name only."""
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
+
+
+def evaluate_with_fsdp():
+    return evaluate(LOADERS, "test", GatherFSDP())
+
+
+def test_fsdp_strategy(ranks):
+    assert_as_one_device(ranks.run(evaluate_with_fsdp))
+
+
+def shard_over_streams(version):
+    def run(loader):
+        strategy, model = (
+            (GatherFSDP(), Judge) if version == 1 else (GatherModelParallel(3, 1), Sharded)
+        )
+        return evaluate(loader, "test", strategy, model)[1]
+
+    assert run(stream(2, 0, 1)) == [0, 1, 2]
+    return error_of(run, stream(4, 4, 2))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sharded_model_with_unequal_steps_is_an_error(ranks, version):
+    message = the_same_error(ranks.run(shard_over_streams, version), GatherMismatchError)
+    assert "sharded model on ranks 0-1 but the end of dataloader 0 on rank 2" in message
+
+
+def run_with_pytorch_lightning():
+    import pytorch_lightning as pl
+    from pytorch_lightning.plugins import environments
+
+    class Strategy(GatherStrategyMixin, pl.strategies.DDPStrategy):
+        pass
+
+    class Module(Judging, pl.LightningModule):
+        pass
+
+    class Environment(environments.LightningEnvironment):
+        creates_processes_externally, local_rank = True, LiveRanks.local_rank
+
+    model = Module()
+    options = {"logger": False, "enable_checkpointing": False, "plugins": Environment()}
+    trainer = pl.Trainer(accelerator="cpu", devices=3, strategy=Strategy(), **options)
+    logged = trainer.test(model, LOADERS, verbose=False)
+    predicted = torch.cat([torch.empty(0), *trainer.predict(model, DataLoader(range(2), 2))])
+    assert all_gather(predicted).tolist() == [0, 1]
+    return logged, model.samples, model.steps, []
+
+
+def test_pytorch_lightnings_ddp(ranks):
+    assert_as_one_device(ranks.run(run_with_pytorch_lightning))
+
+
+class GatherFabricDDP(GatherStrategyMixin, L.fabric.strategies.DDPStrategy):
+    pass
+
+
+def run_with_fabric():
+    strategy, rank = GatherFabricDDP(), dist.get_rank()
+    fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=3, plugins=LiveRanks())
+    fabric.launch()
+    assert find_route().header_channel.group is not dist.group.WORLD
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(1, 1), "seen": Judge().seen})
+    fabric.setup(model)
+    if rank != 1:
+        model["seen"].update(torch.full((rank + 1,), rank))
+    own = torch.ones(2, requires_grad=True)
+    fabric.backward(fabric.all_gather(own, sync_grads=True).sum() * (rank + 1))
+    error = error_of(fabric.all_gather, torch.ones(rank + 1))
+    seen = model["seen"].compute().tolist()
+    strategy.teardown()
+    assert find_route().header_channel.group is dist.group.WORLD
+    return seen, own.grad.tolist(), type(error)
+
+
+def test_fabrics_ddp(ranks):
+    assert ranks.run(run_with_fabric) == [([0, 2, 2, 2], [6, 6], GatherMismatchError)] * 3

@@ -60,7 +60,7 @@ class JointSync(Metric):
             route = find_route(process_group or self.process_group) if is_across_ranks else ALONE
             (joined,) = join_metrics(route, self._call_name(), lambda: [self._local("", route)])
         states = self._finish_states(joined)
-        self._cache = self.metric_state
+        self._cache = {name: getattr(self, name, None) for name in states}  # type: ignore[misc]
         self._set_states(states)
         self._is_synced, self._synced_route, self._has_data = True, joined.route, joined.has_data
 

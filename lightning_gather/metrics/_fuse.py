@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection, wrappers
 from torchmetrics.metric import CompositionalMetric
 
 from lightning_gather.metrics._grouping import update_alike
 from lightning_gather.metrics._joining import Joined
+from lightning_gather.metrics._quirks import repair_states
 from lightning_gather.metrics._syncing import JointSync, fetched_together
 
 _ModuleT = TypeVar("_ModuleT", bound=Module)
@@ -29,14 +29,6 @@ _PLAIN_PARENTS = frozenset(
         wrappers.MultitaskWrapper,
     )
 )
-# These need an attribute that their first update sets, though it does not enter the value.
-_SET_BY_UPDATE: dict[str, dict[str, Callable[[Metric], Any]]] = {
-    "FrechetInceptionDistance": {"orig_dtype": lambda metric: metric.dtype},
-    "MemorizationInformedFrechetInceptionDistance": {"orig_dtype": lambda metric: metric.dtype},
-    "RootMeanSquaredErrorUsingSlidingWindow": {
-        "rmse_map": lambda metric: torch.zeros((), device=metric.device)
-    },
-}
 
 
 def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
@@ -55,6 +47,7 @@ def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
         ``metric``, converted in place.
 
     Example:
+        >>> import torch
         >>> from torchmetrics import AUROC
         >>> auroc = fuse_sync(AUROC(task="binary"))
         >>> auroc.update(torch.tensor([0.1, 0.8, 0.6]), torch.tensor([0, 1, 0]))
@@ -83,14 +76,7 @@ class _Converted:
 
 class _FusedMetric(_Converted, JointSync):
     def _finish_states(self, joined: Joined) -> dict[str, Any]:
-        needed = (_SET_BY_UPDATE.get(cls.__name__, {}) for cls in type(self).__mro__)
-        stand_ins = {
-            name: make(self)
-            for attributes in needed
-            for name, make in attributes.items()
-            if getattr(self, name, None) is None
-        }
-        return joined.states | stand_ins
+        return repair_states(self, joined.states)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Take in the states of a metric of the same class, fused or not."""

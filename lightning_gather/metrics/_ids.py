@@ -36,7 +36,7 @@ def read_id_sets(
     if pad_id is None or isinstance(pad_id, str) == isinstance(flat, Tensor):
         return flat, sizes
     if isinstance(flat, Tensor):
-        is_real = flat != pad_id
+        is_real: Any = flat != pad_id
         flat = flat[is_real]
     else:
         is_real = torch.tensor([each != pad_id for each in flat], dtype=torch.bool, device=device)

@@ -162,9 +162,12 @@ _FIELDS = {
     "text": [
         _each(text, "CharErrorRate EditDistance WordErrorRate WordInfoLost", sentences),
         _each(text, "EditDistance", sentences, reduction="none"),
-        _each(text, "BLEUScore SacreBLEUScore ExtendedEditDistance", translations),
+        _each(text, "BLEUScore CHRFScore SacreBLEUScore", translations),
         _each(
-            text, "CHRFScore TranslationEditRate", translations, return_sentence_level_score=True
+            text,
+            "CHRFScore ExtendedEditDistance TranslationEditRate",
+            translations,
+            return_sentence_level_score=True,
         ),
         _each(text, "Perplexity", tokens),
     ],

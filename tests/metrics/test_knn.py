@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from sklearn.neighbors import KNeighborsClassifier
 
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
 from tests.checks import assert_close
@@ -71,6 +70,8 @@ def test_random_cases_agree_with_a_full_sort(ranks):
 
 
 def test_it_agrees_with_scikit_learn():
+    from sklearn.neighbors import KNeighborsClassifier  # here, or every rank would import it
+
     features = torch.randn(2500, 8, dtype=torch.float64)
     labels = (features[:, 0] + torch.randn(2500) > 0).long()  # two labels and an odd k never tie
     bank, scored = (features[200:], labels[200:]), (features[:200], labels[:200])

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from sklearn.metrics import ndcg_score, top_k_accuracy_score
 from torchmetrics import MetricCollection
 
 from lightning_gather import GatherMismatchError
@@ -26,6 +25,8 @@ def measured(*args, top_k=(1, 5, 10), pad_id=None, **kwargs):
 
 def dense(queries, documents, relevant, top_k=(1, 5, 10)):
     """Scikit-learn's nDCG, and the other two from a full sort."""
+    from sklearn.metrics import ndcg_score  # here, or every rank would import it
+
     scores = (F.normalize(queries) @ F.normalize(documents).T).numpy()
     truth = np.zeros(scores.shape)
     for row, columns in enumerate(relevant):
@@ -53,6 +54,8 @@ def measure_own_pairs(queries, documents, split):
 @pytest.mark.parametrize("split", [(20, 13, 8), (0, 40, 1)], ids=str)
 @pytest.mark.parametrize("offset", [0, 5], ids=["mixed scores", "negative scores"])
 def test_pairs_agree_with_scikit_learn(ranks, split, offset):
+    from sklearn.metrics import top_k_accuracy_score
+
     queries = torch.randn(41, 6, dtype=torch.float64)
     documents = queries + torch.randn_like(queries)
     queries[:, 0] += offset

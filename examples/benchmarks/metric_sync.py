@@ -1,0 +1,132 @@
+"""Time metrics under fuse_sync, beside stock torchmetrics and torcheval.
+
+python examples/benchmarks/metric_sync.py [--rows 256 --updates 100 --images 500]
+"""
+
+import argparse
+import functools
+
+import harness
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torchmetrics import classification
+from torchmetrics.detection import MeanAveragePrecision
+from torchmetrics.retrieval import RetrievalMAP
+
+from lightning_gather.metrics import fuse_sync
+
+try:
+    import torcheval.metrics
+    from torcheval.metrics.toolkit import sync_and_compute_collection
+except ImportError as error:
+    raise SystemExit(f'{error}. Install the peers: pip install ".[benchmarks]"') from error
+
+# torchmetrics' names, and torcheval's
+FIVE = {
+    "BinaryAccuracy": "BinaryAccuracy",
+    "BinaryPrecision": "BinaryPrecision",
+    "BinaryF1Score": "BinaryF1Score",
+    "BinaryAUROC": "BinaryAUROC",
+    "BinaryAveragePrecision": "BinaryAUPRC",
+}
+
+
+def five(**options):
+    return torchmetrics.MetricCollection([getattr(classification, x)(**options) for x in FIVE])
+
+
+def five_of_torcheval(batch):
+    metrics = {name: getattr(torcheval.metrics, theirs)() for name, theirs in FIVE.items()}
+
+    def step():
+        for metric in metrics.values():
+            metric.reset().update(*batch)
+        return sync_and_compute_collection(metrics)
+
+    return step
+
+
+def one_epoch(metric, batch):
+    def step():
+        metric.reset()
+        metric.update(*batch)
+        return metric.compute()
+
+    return step
+
+
+def after_updates(metric, batches):
+    """A step that is the last update and `compute`, with the earlier updates in place."""
+    for batch in batches[:-1]:
+        metric.update(*batch)
+    lengths = {name: len(items) for name, items in metric.metric_state.items()}
+
+    def step():
+        for name, items in metric.metric_state.items():
+            del items[lengths[name] :]
+        metric.update(*batches[-1])
+        return metric.compute()
+
+    return step
+
+
+def scenes(count):
+    def objects(number):
+        corners = 50 * torch.rand(number, 2)
+        boxes = torch.cat([corners, corners + 60], 1)
+        return {"boxes": boxes, "labels": torch.randint(3, (number,))}
+
+    guesses = [objects(8) | {"scores": torch.rand(8)} for _ in range(count)]
+    return guesses, [objects(4) for _ in range(count)]
+
+
+def compare(name, make, as_step, seconds, peer=None):
+    steps = {"ours": as_step(fuse_sync(make())), "stock": as_step(make())}
+    if peer:
+        steps["torcheval"] = peer
+    for step in steps.values():
+        torch.testing.assert_close(step(), steps["ours"](), check_dtype=False, atol=1e-3, rtol=0)
+    steps["local"] = as_step(make(sync_on_compute=False))
+    times = harness.time_in_turns(steps, seconds)
+
+    def cell(contender):
+        if contender not in times:
+            return "-"
+        return f"{times[contender]:.1f} ({times[contender] / times['ours']:.1f}x)"
+
+    ours, local = f"{times['ours']:.2f}", f"{times['local']:.2f}"
+    harness.print_row([name, ours, cell("stock"), cell("torcheval"), local])
+
+
+def run(args):
+    columns = ["one update and compute", "fuse_sync, ms", "stock, ms", "torcheval, ms"]
+    harness.print_heading(["torch", "torchmetrics", "torcheval"], [*columns, "no sync, ms"])
+    batch = torch.rand(args.rows, dtype=torch.float64), torch.arange(args.rows) % 2
+    epoch = functools.partial(one_epoch, batch=batch)
+    name = f"five binary metrics, {args.rows} rows a rank"
+    compare(name, five, epoch, args.seconds, five_of_torcheval(batch))
+
+    searches = [
+        (torch.rand(32, dtype=torch.float64), torch.randint(2, (32,)), torch.randint(20, (32,)))
+        for _ in range(args.updates)
+    ]
+    name = f"RetrievalMAP, {args.updates} updates of 32 rows, 20 queries"
+    compare(name, RetrievalMAP, functools.partial(after_updates, batches=searches), args.seconds)
+
+    batches = [scenes(5) for _ in range(max(1, args.images // dist.get_world_size() // 5))]
+    last = functools.partial(after_updates, batches=batches)
+    compare(f"MeanAveragePrecision, {args.images} images", MeanAveragePrecision, last, args.seconds)
+
+
+def parse(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=256, help="for the five metrics, on each rank")
+    parser.add_argument("--updates", type=int, default=100, help="for RetrievalMAP, on each rank")
+    parser.add_argument("--images", type=int, default=500, help="on all ranks together")
+    parser.add_argument("--seconds", type=float, default=5, help="timing for each metric")
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    harness.launch(run, parse())

@@ -1,6 +1,31 @@
 """Contrastive losses over the batch of all ranks, in memory that grows linearly with it."""
 
-from lightning_gather.losses._functional import clip_loss
-from lightning_gather.losses._modules import CLIPLoss
+from lightning_gather.losses._chunking import chunked_forward
+from lightning_gather.losses._functional import (
+    clip_loss,
+    info_nce_loss,
+    nt_xent_loss,
+    siglip_loss,
+    supcon_loss,
+)
+from lightning_gather.losses._modules import (
+    CLIPLoss,
+    InfoNCELoss,
+    NTXentLoss,
+    SigLIPLoss,
+    SupConLoss,
+)
 
-__all__ = ["CLIPLoss", "clip_loss"]
+__all__ = [
+    "CLIPLoss",
+    "InfoNCELoss",
+    "NTXentLoss",
+    "SigLIPLoss",
+    "SupConLoss",
+    "chunked_forward",
+    "clip_loss",
+    "info_nce_loss",
+    "nt_xent_loss",
+    "siglip_loss",
+    "supcon_loss",
+]

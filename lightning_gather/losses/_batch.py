@@ -1,9 +1,9 @@
-"""The global batch as one rank sees it: its own rows of one side, and all rows of the other."""
+"""The global batch as one rank sees it: its own rows, and the columns of all ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,117 +12,118 @@ from lightning_gather.collectives._agreement import short_name
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._routing import Route
-from lightning_gather.losses._inputs import Embeddings
-from lightning_gather.losses._tiles import Bounds
+from lightning_gather.losses._share import Facts, Offer
+from lightning_gather.losses._tiles._interface import Logits, Side
 
+LOG2_E = math.log2(math.e)
 # Replicas of a parameter may differ by rounding. All ranks then use the first one's.
-_SCALE_TOLERANCE = 1e-3
-
-
-class LocalPairs(NamedTuple):
-    """One rank's checked arguments. Row i of ``a`` matches row i of ``b``."""
-
-    a: Embeddings
-    b: Embeddings
-    scale: float
-    ids: Tensor | None
-
-
-class Wanted(NamedTuple):
-    """The inputs that need a gradient."""
-
-    a: bool
-    b: bool
-    scale: bool
+_REPLICA_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The columns are the twins of all ranks' rows, in rank order, and then all negatives."""
+
     route: Route
-    local: LocalPairs
-    rows: Tensor  # this rank's part of a
-    columns: Tensor  # all of b
-    positives: Tensor  # the product of each pair, of all ranks
-    ids: Tensor | None  # of all ranks
-    sizes: list[int]  # by rank
-    scale: float
-    bounds: Bounds
-    wanted_anywhere: Wanted
+    offer: Offer
+    logits: Logits
+    positives: Tensor | None  # each row's product with its partner, of all ranks
+    ids: Tensor | None  # of the columns; the negatives may have none
+    by_rank: list[Facts]
+    anywhere: Facts  # the maxima over the ranks
+    own: slice  # this rank's place among the rows of all
+    size: int  # the rows of all ranks
 
     @property
-    def own(self) -> slice:
-        """This rank's place in the global batch."""
-        start = sum(self.sizes[: self.route.rank])
-        return slice(start, start + len(self.rows))
+    def scale(self) -> float:
+        return self.by_rank[0].scale
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether rows and columns are the same vectors."""
+        return self.offer.share.columns is None
 
 
-class _Facts(NamedTuple):
-    """What every rank needs from each on the host. Small enough to ride in the header."""
-
-    rows: float
-    has_ids: float
-    scale: float
-    wants_a: float
-    wants_b: float
-    wants_scale: float
-    longest_a: float = 0.0
-    longest_b: float = 0.0
-    lowest_positive: float = math.inf
-
-
-def gather_batch(route: Route, call: str, check: Callable[[], LocalPairs], wanted: Wanted) -> Batch:
-    """Every rank must call this. All raise if ``check`` fails on any."""
-    checked: list[LocalPairs] = []
-
-    def describe() -> dict[str, Any]:
-        checked.append(check())
-        a, b, scale, ids = checked[0]
-        positives, extremes = b.rows.new_empty(0), []
-        if len(a.rows):
-            positives = (a.rows * b.rows).sum(1)  # not a product that autocast would round
-            extremes = torch.stack([a.longest(), b.longest(), positives.amin()]).tolist()
-        facts = _Facts(len(a.rows), ids is not None, scale, *wanted, *extremes)
-        facts_row = torch.tensor([facts], dtype=torch.float64, device="cpu")
-        return {"b": b.rows, "positives": positives, "ids": ids, "facts": facts_row}
-
-    gathered = exchange(route, call, describe, Options())
-    local, columns = checked[0], gathered["b"]
-    by_rank = [_Facts(*row) for row in gathered["facts"].tolist()]
-    scale = _agreed_scale(route, call, by_rank)
-    _check_ids_everywhere(route, call, by_rank)
-    overall = _Facts(*gathered["facts"].amax(0).tolist())
+def gather_batch(route: Route, call: str, make_offer: Callable[[], Offer]) -> Batch:
+    """Every rank must call this. All raise if ``make_offer`` fails on any."""
+    offer, gathered, by_rank = _gather_offers(route, call, make_offer)
+    _check_agreement(route, short_name(call), by_rank)
+    factors, negative_factors, positives, ids, negative_ids = gathered["rest"]
+    values, negatives = gathered[offer.share.name], gathered["negatives"]
+    columns = offer.columns.side if values is None else Side(values, factors)
+    if values is not None and negatives is not None:
+        if _format(values) != _format(negatives):  # possible where no one rank has both
+            raise GatherMismatchError(
+                f"{short_name(call)}: {offer.share.name} have {_format(values)}, but negatives "
+                f"have {_format(negatives)}."
+            )
+        columns = Side(torch.cat([values, negatives]), _join(factors, negative_factors))
+    anywhere = Facts(*map(_maximum, zip(*by_rank, strict=True))) if route.size > 1 else by_rank[0]
+    scale, largest = by_rank[0].scale * LOG2_E, 1.0
+    if not offer.is_normalized:
+        largest = anywhere.longest_row * max(anywhere.longest_column, anywhere.longest_negative)
+    lowest = -largest if positives is None else min(facts.lowest_positive for facts in by_rank)
+    rows = offer.rows.side if offer.facts.rows else columns.select(slice(0))
+    start = int(sum(facts.rows for facts in by_rank[: route.rank]))
     return Batch(
         route=route,
-        local=local,
-        rows=local.a.rows if len(local.a.rows) else columns[:0],  # an empty rank adopts the width
-        columns=columns,
-        positives=gathered["positives"],
-        ids=gathered["ids"] if any(facts.has_ids and facts.rows for facts in by_rank) else None,
-        sizes=[int(facts.rows) for facts in by_rank],
-        scale=scale,
-        bounds=Bounds(
-            largest=scale * overall.longest_a * overall.longest_b,
-            lowest_positive=scale * min(facts.lowest_positive for facts in by_rank),
+        offer=offer,
+        logits=Logits(
+            rows, columns, scale, by_rank[0].bias * LOG2_E, scale * largest, scale * lowest
         ),
-        wanted_anywhere=Wanted(*map(bool, (overall.wants_a, overall.wants_b, overall.wants_scale))),
+        positives=positives,
+        ids=_join(ids, negative_ids),
+        by_rank=by_rank,
+        anywhere=anywhere,
+        own=slice(start, start + len(rows.values)),
+        size=0 if values is None else len(values),
     )
 
 
-def _agreed_scale(route: Route, call: str, by_rank: list[_Facts]) -> float:
-    scales = [facts.scale for facts in by_rank]
-    if not all(map(math.isfinite, scales)):
-        return math.nan
-    if not math.isclose(min(scales), max(scales), rel_tol=_SCALE_TOLERANCE):
-        who = contrast(zip(route.ranks, (f"{scale:.6g}" for scale in scales), strict=True))
-        raise GatherMismatchError(f"{short_name(call)}: logit_scale is {who}.")
-    return scales[0]
+def _gather_offers(
+    route: Route, call: str, make_offer: Callable[[], Offer]
+) -> tuple[Offer, dict[str, Any], list[Facts]]:
+    if route.size == 1:
+        offer = make_offer()
+        return offer, offer.tensors(), [offer.facts]
+    offers: list[Offer] = []
+    is_recording = torch.is_grad_enabled()
+
+    def produce() -> dict[str, Any]:
+        with torch.set_grad_enabled(is_recording):  # the exchange turns that off
+            offers.append(make_offer())
+        facts = torch.tensor([offers[0].facts], dtype=torch.float64, device="cpu")
+        return offers[0].tensors() | {"facts": facts}
+
+    gathered = exchange(route, call, produce, Options())
+    return offers[0], gathered, [Facts(*row) for row in gathered["facts"].tolist()]
 
 
-def _check_ids_everywhere(route: Route, call: str, by_rank: list[_Facts]) -> None:
-    given = [
-        (rank, "given" if facts.has_ids else "None")
-        for rank, facts in zip(route.ranks, by_rank, strict=True)
-        if facts.rows
-    ]
-    if len({state for _, state in given}) > 1:
-        raise GatherMismatchError(f"{short_name(call)}: ids is {contrast(given)}.")
+def _check_agreement(route: Route, call: str, by_rank: list[Facts]) -> None:
+    def differs(name: str, held: Iterable[tuple[int, str]]) -> GatherMismatchError:
+        return GatherMismatchError(f"{call}: {name} is {contrast(held)}.")
+
+    scales, biases = [facts.scale for facts in by_rank], [facts.bias for facts in by_rank]
+    for name, values, floor in (("logit_scale", scales, 0), ("logit_bias", biases, 1)):
+        allowed = _REPLICA_TOLERANCE * max(abs(values[0]), floor)
+        if all(map(math.isfinite, values)) and max(values) - min(values) > allowed:
+            raise differs(name, zip(route.ranks, (f"{x:.6g}" for x in values), strict=True))
+    for name, states in (
+        ("ids", [(facts.rows, facts.has_ids) for facts in by_rank]),
+        ("negative_ids", [(facts.negatives, facts.has_negative_ids) for facts in by_rank]),
+    ):
+        given = {rank: has for rank, (count, has) in zip(route.ranks, states, strict=True) if count}
+        if len(set(given.values())) > 1:
+            raise differs(name, ((rank, "given" if has else "None") for rank, has in given.items()))
+
+
+def _format(matrix: Tensor) -> str:
+    return f"width {matrix.shape[1]} and {matrix.dtype} on {matrix.device.type}"
+
+
+def _maximum(values: tuple[float, ...]) -> float:
+    return math.nan if any(map(math.isnan, values)) else max(values)
+
+
+def _join(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first if first is None or second is None else torch.cat([first, second])

@@ -1,24 +1,27 @@
-"""The losses as functions, for models that own their temperature."""
+"""The losses as functions, for models that own their temperature.
 
-from typing import Literal
+Each describes a rank's share of the batch, and names the core that scores it.
+"""
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._precision import full_precision
-from lightning_gather.collectives._routing import find_route
-from lightning_gather.losses._batch import LocalPairs, Wanted, gather_batch
-from lightning_gather.losses._graph import attach_gradients, needs_gradient
+from lightning_gather.losses._batch import Batch
+from lightning_gather.losses._evaluation import evaluate
+from lightning_gather.losses._graph import Outcome
 from lightning_gather.losses._inputs import (
-    check_settings,
+    check_smoothing,
     checked_ids,
-    checked_scale,
-    paired_embeddings,
+    checked_negatives,
+    checked_pairs,
+    checked_vectors,
 )
-from lightning_gather.losses._softmax import symmetric_softmax
-
-Impl = Literal["auto", "torch"]
+from lightning_gather.losses._keys import Keys, keys_of
+from lightning_gather.losses._share import Settings, Share
+from lightning_gather.losses._sigmoid import paired_sigmoid
+from lightning_gather.losses._softmax import labelled_softmax, paired_softmax
+from lightning_gather.losses._tiles._choice import Impl
 
 
 @torch.compiler.disable
@@ -48,7 +51,7 @@ def clip_loss(
         label_smoothing: The share of each target that is spread over its candidates.
         normalize: Scale rows to unit length first.
         group: The ranks that share the batch. By default the strategy's, or else the world.
-        impl: The tile kernels. ``"torch"`` pins the plain torch ones, which ``"auto"`` picks.
+        impl: The tile kernels: ``"torch"``, which ``"auto"`` picks, or ``"triton"``.
 
     Returns:
         A scalar in float32, or in float64 for such inputs.
@@ -58,18 +61,175 @@ def clip_loss(
         tensor(0.3408)
     """
 
-    def check() -> LocalPairs:
-        check_settings(label_smoothing, impl)
-        own_a, own_b = paired_embeddings(a, b, normalize)
-        return LocalPairs(own_a, own_b, checked_scale(logit_scale), checked_ids(ids, own_a.rows))
+    def describe() -> Share:
+        check_smoothing(label_smoothing)
+        return Share(*checked_pairs(a=a, b=b), "b", ids=checked_ids("ids", ids, a))
 
-    inputs = a, b, logit_scale
-    wanted = Wanted(*map(needs_gradient, inputs))
-    call = f"clip_loss(label_smoothing={label_smoothing or 0}, normalize={bool(normalize)})"
-    batch = gather_batch(find_route(group), call, check, wanted)
-    with full_precision(batch.columns.device.type):
-        loss, *gradients = symmetric_softmax(batch, wanted, label_smoothing)
-    assert loss is not None
-    # An empty rank cannot show that it is training, so it takes its peers' word, if it has any.
-    is_training = any(batch.wanted_anywhere) or not len(batch.columns)
-    return attach_gradients(loss, inputs, gradients) if is_training else loss
+    def core(batch: Batch) -> Outcome:
+        return paired_softmax(batch, keys_of(batch), both_ways=True, smoothing=label_smoothing)
+
+    settings = Settings(logit_scale, normalize, impl)
+    return evaluate(
+        "clip_loss", describe, core, settings, group, label_smoothing=label_smoothing or 0
+    )
+
+
+@torch.compiler.disable
+def siglip_loss(
+    a: Tensor,
+    b: Tensor,
+    logit_scale: float | Tensor,
+    logit_bias: float | Tensor,
+    *,
+    ids: Tensor | None = None,
+    normalize: bool = True,
+    group: ProcessGroup | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """SigLIP's loss: a binary cross-entropy for each pair, summed, over the number of all rows.
+
+    ``logit_bias`` is added to every logit, and is the same on every rank. The other arguments, the
+    result and the gradient rule are those of :func:`clip_loss`. Every rank must call this.
+
+    Example:
+        >>> siglip_loss(torch.eye(4), torch.eye(4), logit_scale=10.0, logit_bias=-10.0)
+        tensor(0.6933)
+    """
+
+    def describe() -> Share:
+        return Share(*checked_pairs(a=a, b=b), "b", ids=checked_ids("ids", ids, a))
+
+    def core(batch: Batch) -> Outcome:
+        return paired_sigmoid(batch, keys_of(batch))
+
+    settings = Settings(logit_scale, normalize, impl, logit_bias)
+    return evaluate("siglip_loss", describe, core, settings, group)
+
+
+@torch.compiler.disable
+def info_nce_loss(
+    queries: Tensor,
+    documents: Tensor,
+    logit_scale: float | Tensor,
+    *,
+    negatives: Tensor | None = None,
+    ids: Tensor | None = None,
+    negative_ids: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    normalize: bool = True,
+    group: ProcessGroup | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """The mean cross-entropy of each query over the documents and hard negatives of all ranks.
+
+    The other arguments, the result and the gradient rule are those of :func:`clip_loss`. Every rank
+    must call this.
+
+    Args:
+        queries: ``(n, d)``. Row i matches row i of ``documents``.
+        documents: ``(n, d)``.
+        negatives: ``(m, d)`` or ``(n, k, d)``, in any number on each rank. All queries see all.
+        ids: ``(n,)`` integers that name the documents. A candidate with the id of a query's own
+            document is left out of that query's negatives.
+        negative_ids: The same for ``negatives``: ``(m,)`` or ``(n, k)``. It needs ``ids``.
+
+    Example:
+        >>> info_nce_loss(torch.eye(4), torch.eye(4), 2.0, negatives=torch.ones(1, 4))
+        tensor(0.5732)
+    """
+
+    def describe() -> Share:
+        check_smoothing(label_smoothing)
+        rows, columns = checked_pairs(queries=queries, documents=documents)
+        share = Share(rows, columns, "documents", ids=checked_ids("ids", ids, rows))
+        if negative_ids is not None and (negatives is None or (ids is None and len(rows))):
+            raise ValueError("negative_ids needs both negatives and ids, but one of them is None.")
+        if negatives is None:
+            return share
+        return share._replace(
+            negatives=checked_negatives(negatives, columns),
+            negative_ids=checked_ids("negative_ids", negative_ids, negatives),
+        )
+
+    def core(batch: Batch) -> Outcome:
+        return paired_softmax(batch, keys_of(batch), both_ways=False, smoothing=label_smoothing)
+
+    settings = Settings(logit_scale, normalize, impl)
+    return evaluate(
+        "info_nce_loss", describe, core, settings, group, label_smoothing=label_smoothing or 0
+    )
+
+
+@torch.compiler.disable
+def nt_xent_loss(
+    view1: Tensor,
+    view2: Tensor,
+    logit_scale: float | Tensor,
+    *,
+    normalize: bool = True,
+    group: ProcessGroup | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """SimCLR's loss: each view must pick its sample's other view among the views of all ranks.
+
+    ``view1`` and ``view2`` are ``(n, d)``. The other arguments, the result and the gradient rule
+    are those of :func:`clip_loss`. Every rank must call this.
+
+    Example:
+        >>> nt_xent_loss(torch.eye(4), torch.eye(4), logit_scale=2.0)
+        tensor(0.5944)
+    """
+
+    def describe() -> Share:
+        first, second = checked_pairs(view1=view1, view2=view2)
+        if not len(first):
+            second = second.view_as(first)
+        views = torch.stack([first, second], dim=1).flatten(0, 1)  # a sample's two are neighbours
+        neighbours = torch.arange(len(views), device=views.device) ^ 1
+        return Share(views, None, "the stack of view1 and view2", partners=neighbours)
+
+    def core(batch: Batch) -> Outcome:
+        samples = torch.arange(batch.size, device=batch.logits.rows.values.device) // 2
+        return paired_softmax(batch, Keys(samples, batch.size), both_ways=True)
+
+    return evaluate("nt_xent_loss", describe, core, Settings(logit_scale, normalize, impl), group)
+
+
+@torch.compiler.disable
+def supcon_loss(
+    features: Tensor,
+    labels: Tensor,
+    logit_scale: float | Tensor,
+    *,
+    normalize: bool = True,
+    group: ProcessGroup | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """The supervised contrastive loss: a row's positives are all ranks' others with its label.
+
+    It is the mean over the rows that have a positive, and 0 if none has. The other arguments, the
+    result and the gradient rule are those of :func:`clip_loss`. Every rank must call this.
+
+    Args:
+        features: ``(n, d)``, or ``(n, views, d)`` for several views of each sample.
+        labels: ``(n,)`` integers.
+
+    Example:
+        >>> supcon_loss(torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 0, 1]), logit_scale=2.0)
+        tensor(0.2395)
+    """
+
+    def describe() -> Share:
+        rows = checked_vectors("features", features, grouped=True)
+        ids = checked_ids("labels", labels, features if features.ndim < 3 else features.flatten(1))
+        if ids is None and len(rows):
+            raise TypeError("labels must hold integers, but got None.")
+        if ids is not None and features.ndim == 3:
+            ids = ids.repeat_interleave(features.shape[1])
+        return Share(rows, None, "features", partners=None, ids=ids)
+
+    def core(batch: Batch) -> Outcome:
+        assert batch.ids is not None
+        return labelled_softmax(batch, Keys(batch.ids, batch.size))
+
+    return evaluate("supcon_loss", describe, core, Settings(logit_scale, normalize, impl), group)

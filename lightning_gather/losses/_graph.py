@@ -1,7 +1,7 @@
 """Puts a loss whose gradients are already known into the autograd graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,26 +10,33 @@ from torch.autograd.function import once_differentiable
 from lightning_gather.collectives._autograd import graph_anchor
 
 
+class Outcome(NamedTuple):
+    loss: Tensor
+    # By input: in its shape, or one number for all its elements. None if it is empty or needs none.
+    gradients: Sequence[Tensor | None]
+
+
 def needs_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def attach_gradients(
-    loss: Tensor, inputs: Sequence[Any], gradients: Sequence[Tensor | None]
-) -> Tensor:
-    """Return ``loss`` as a function of ``inputs``, even where none of them needs a gradient.
+def attach_gradients(outcome: Outcome, inputs: Sequence[Any]) -> Tensor:
+    """Return the loss as a function of ``inputs``, even where none of them needs a gradient.
 
-    The backward pass only scales ``gradients``. It does not communicate, so it cannot fall out of
+    The backward pass only scales the gradients. It does not communicate, so it cannot fall out of
     step with DDP's own collectives, or wait for an empty rank.
     """
     if not torch.is_grad_enabled():
-        return loss
-    needed = [pair for pair in zip(inputs, gradients, strict=True) if needs_gradient(pair[0])]
+        return outcome.loss
+    needed = [
+        pair for pair in zip(inputs, outcome.gradients, strict=True) if needs_gradient(pair[0])
+    ]
     known = [
-        gradient.reshape(given.shape) if given.numel() and gradient is not None else given.detach()
+        given.detach() if gradient is None else gradient.expand(given.shape)
         for given, gradient in needed
     ]
-    return _KnownGradients.apply([loss, *known], graph_anchor(), *(given for given, _ in needed))
+    results = [outcome.loss, *known]
+    return _KnownGradients.apply(results, graph_anchor(), *(given for given, _ in needed))
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -1,59 +1,24 @@
 """The losses as modules that own their temperature."""
 
 import math
-import warnings
+from numbers import Real
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._precision import accumulation_dtype
-from lightning_gather.losses._functional import Impl, clip_loss
-from lightning_gather.losses._inputs import check_positive, check_settings
+from lightning_gather.losses._functional import (
+    clip_loss,
+    info_nce_loss,
+    nt_xent_loss,
+    siglip_loss,
+    supcon_loss,
+)
+from lightning_gather.losses._inputs import check_smoothing
+from lightning_gather.losses._temperature import TemperatureLoss
+from lightning_gather.losses._tiles._choice import Impl
 
 
-class _TemperatureLoss(nn.Module):
-    """Holds ``log_scale``, the log of 1 / temperature, under that key whether learned or not."""
-
-    log_scale: Tensor
-
-    def __init__(self, temperature: float, learn: bool, max_logit_scale: float | None) -> None:
-        super().__init__()
-        check_positive("temperature", temperature)
-        if max_logit_scale is not None:
-            check_positive("max_logit_scale", max_logit_scale)
-        self.max_logit_scale = max_logit_scale
-        log_scale = torch.tensor(-math.log(temperature))
-        if not learn:
-            self.register_buffer("log_scale", log_scale)
-            return
-        self.log_scale = nn.Parameter(log_scale)
-        if max_logit_scale is not None and temperature < 1 / max_logit_scale:
-            warnings.warn(
-                f"temperature={temperature} is below 1 / max_logit_scale, so it starts at "
-                f"{1 / max_logit_scale:g}. Raise max_logit_scale to allow it.",
-                stacklevel=3,
-            )
-
-    @property
-    def temperature(self) -> Tensor:
-        """The temperature in effect, as a detached scalar for logging."""
-        log_scale = self.log_scale.detach().to(accumulation_dtype(self.log_scale.dtype))
-        return (-log_scale.clamp(max=self._largest_log_scale())).exp()
-
-    def _logit_scale(self) -> Tensor:
-        # As in CLIP, the parameter itself is clamped. A clamp in the graph would leave it without
-        # a gradient for good once a step had crossed the bound.
-        self.log_scale.data.clamp_(max=self._largest_log_scale())
-        return self.log_scale.to(accumulation_dtype(self.log_scale.dtype)).exp()
-
-    def _largest_log_scale(self) -> float:
-        if self.max_logit_scale is None or "log_scale" in dict(self.named_buffers()):
-            return math.inf
-        return math.log(self.max_logit_scale)
-
-
-class CLIPLoss(_TemperatureLoss):
+class CLIPLoss(TemperatureLoss):
     """:func:`clip_loss` with a temperature of its own.
 
     Make it an attribute of your LightningModule, so that the optimiser and checkpoints find the
@@ -66,6 +31,7 @@ class CLIPLoss(_TemperatureLoss):
         label_smoothing, normalize, group, impl: As for :func:`clip_loss`.
 
     Example:
+        >>> import torch
         >>> loss = CLIPLoss(temperature=0.5)
         >>> loss(torch.eye(4), torch.eye(4)).item()  # doctest: +ELLIPSIS
         0.3407...
@@ -84,22 +50,120 @@ class CLIPLoss(_TemperatureLoss):
         group: ProcessGroup | None = None,
         impl: Impl = "auto",
     ) -> None:
-        super().__init__(temperature, learn_temperature, max_logit_scale)
-        check_settings(label_smoothing, impl)
+        super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
+        check_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
-        self.normalize = normalize
-        self.group = group
-        self.impl = impl
 
     def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Tensor:
         """The global loss for this rank's ``(n, d)`` pairs. Every rank must call this."""
-        return clip_loss(
-            a,
-            b,
+        scale, smoothing = self._logit_scale(), self.label_smoothing
+        return clip_loss(a, b, scale, ids=ids, label_smoothing=smoothing, **self._options())
+
+
+class SigLIPLoss(TemperatureLoss):
+    """:func:`siglip_loss` with a temperature and a bias of its own.
+
+    ``bias`` is the starting value of ``logit_bias``, which is learned if the temperature is. The
+    other arguments are those of :class:`CLIPLoss`.
+    """
+
+    logit_bias: Tensor
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        *,
+        bias: float = -10.0,
+        learn_temperature: bool = True,
+        max_logit_scale: float | None = 100.0,
+        normalize: bool = True,
+        group: ProcessGroup | None = None,
+        impl: Impl = "auto",
+    ) -> None:
+        super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
+        if not (isinstance(bias, Real) and math.isfinite(bias)):
+            raise ValueError(f"bias must be a finite number, but got {bias!r}.")
+        self._store("logit_bias", float(bias))
+
+    def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Tensor:
+        """The global loss for this rank's ``(n, d)`` pairs. Every rank must call this."""
+        return siglip_loss(a, b, self._logit_scale(), self.logit_bias, ids=ids, **self._options())
+
+
+class InfoNCELoss(TemperatureLoss):
+    """:func:`info_nce_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+
+    def __init__(
+        self,
+        temperature: float = 0.05,
+        *,
+        learn_temperature: bool = False,
+        max_logit_scale: float | None = 100.0,
+        label_smoothing: float = 0.0,
+        normalize: bool = True,
+        group: ProcessGroup | None = None,
+        impl: Impl = "auto",
+    ) -> None:
+        super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
+        check_smoothing(label_smoothing)
+        self.label_smoothing = label_smoothing
+
+    def forward(
+        self,
+        queries: Tensor,
+        documents: Tensor,
+        negatives: Tensor | None = None,
+        ids: Tensor | None = None,
+        negative_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The global loss for this rank's pairs and hard negatives. Every rank must call this."""
+        return info_nce_loss(
+            queries,
+            documents,
             self._logit_scale(),
+            negatives=negatives,
             ids=ids,
+            negative_ids=negative_ids,
             label_smoothing=self.label_smoothing,
-            normalize=self.normalize,
-            group=self.group,
-            impl=self.impl,
+            **self._options(),
         )
+
+
+class NTXentLoss(TemperatureLoss):
+    """:func:`nt_xent_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        *,
+        learn_temperature: bool = False,
+        max_logit_scale: float | None = 100.0,
+        normalize: bool = True,
+        group: ProcessGroup | None = None,
+        impl: Impl = "auto",
+    ) -> None:
+        super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
+
+    def forward(self, view1: Tensor, view2: Tensor) -> Tensor:
+        """The global loss for this rank's ``(n, d)`` views. Every rank must call this."""
+        return nt_xent_loss(view1, view2, self._logit_scale(), **self._options())
+
+
+class SupConLoss(TemperatureLoss):
+    """:func:`supcon_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        *,
+        learn_temperature: bool = False,
+        max_logit_scale: float | None = 100.0,
+        normalize: bool = True,
+        group: ProcessGroup | None = None,
+        impl: Impl = "auto",
+    ) -> None:
+        super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The global loss for this rank's labelled features. Every rank must call this."""
+        return supcon_loss(features, labels, self._logit_scale(), **self._options())

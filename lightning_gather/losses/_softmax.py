@@ -1,111 +1,113 @@
-"""The softmax core: a loss and its gradients over the ranks, from each rank's tiles."""
+"""The softmax core: the mean cross-entropy of the rows, and of the columns too if asked."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._transport import reduce_everywhere, sum_to_owners
-from lightning_gather.losses._batch import Batch, Wanted
-from lightning_gather.losses._smoothing import Smoothing
-from lightning_gather.losses._tiles import Hidden, SoftmaxTiles
+from lightning_gather.collectives._transport import reduce_everywhere
+from lightning_gather.losses._batch import LOG2_E, Batch
+from lightning_gather.losses._gradients import Gradients
+from lightning_gather.losses._graph import Outcome
+from lightning_gather.losses._keys import Keys
+from lightning_gather.losses._tiles._interface import Pairs
 
-_FLOAT64_SAFE_LOGIT = 600  # exp of this, summed over any batch, is still a normal float64
-
-
-class Outcome(NamedTuple):
-    """The global loss, with the gradients that were wanted."""
-
-    loss: Tensor
-    a: Tensor | None = None
-    b: Tensor | None = None
-    scale: Tensor | None = None
+_FLOAT64_SAFE_LOGIT = 900  # 2 to this power, summed over any batch, is still a normal float64
 
 
-def symmetric_softmax(batch: Batch, wanted: Wanted, label_smoothing: float) -> Outcome:
-    """The mean cross-entropy of the rows and of the columns. Every rank must call this."""
-    rows, columns, own, scale = batch.rows, batch.columns, batch.own, batch.scale
-    if not len(columns):
-        return Outcome(columns.new_zeros(()), scale=columns.new_zeros(()))
-    # Peers need this rank's share of their gradients even if it wants none itself.
-    for_columns = batch.wanted_anywhere.b
-    for_rows = wanted.a or (batch.wanted_anywhere.scale and not for_columns)
+class _Targets(NamedTuple):
+    """The target probability that each row of all ranks gives to others than a partner."""
 
-    own_ids = None if batch.ids is None else batch.ids[own]
-    tiles = SoftmaxTiles(rows, columns, scale, Hidden(own.start, own_ids, batch.ids), batch.bounds)
-    row_negatives, column_shares = tiles.log_sums(keep=for_rows or for_columns)
-    positives = batch.positives * scale
-    own_total = _cross_entropy(row_negatives, positives[own]).sum()
-    smoothing = Smoothing(batch, label_smoothing) if label_smoothing else None
-    if smoothing is not None:
-        own_total += smoothing.own_total()
-    column_negatives, row_total = _combine_over_ranks(batch, column_shares, own_total)
-    terms = 2 * len(columns)
-    loss = (row_total + _cross_entropy(column_negatives, positives).sum()) / terms
-    if not (for_rows or for_columns):
-        return Outcome(loss)
+    each: Tensor
+    total: Tensor
 
-    # Gradients of the summed terms by the unscaled products; the factors come last.
-    pull = -torch.sigmoid(row_negatives - positives[own])
-    pull -= torch.sigmoid(column_negatives[own] - positives[own])
-    row_gradient = pull[:, None] * columns[own] if for_rows else None
-    column_gradient = None
-    if for_columns:
-        column_gradient = torch.zeros_like(columns)
-        torch.mul(pull[:, None], rows, out=column_gradient[own])
-    if smoothing is not None:
-        smoothing.add_gradients(row_gradient, column_gradient)
-    tiles.gradients(
-        torch.logaddexp(row_negatives, positives[own]),
-        torch.logaddexp(column_negatives, positives),
-        row_gradient,
-        column_gradient,
+
+def paired_softmax(
+    batch: Batch, keys: Keys | None, *, both_ways: bool, smoothing: float = 0.0
+) -> Outcome:
+    """Each row has one positive, its partner. Columns with the row's key are no negatives.
+
+    The positives stay out of the tiles, which keeps the digits of a loss and a gradient near zero.
+    """
+    assert batch.positives is not None
+    assert both_ways or not batch.is_mirrored
+    own, positives = batch.own, batch.positives * batch.logits.scale
+    targets = _smoothed(batch, keys, smoothing) if smoothing else None
+    pairs = Pairs(
+        own.start,
+        keys=None if keys is None else keys.of_columns,
+        targets=None if targets is None else targets.each,
+        both_ways=both_ways,
     )
-    return Outcome(loss, *_deliver(batch, wanted, row_gradient, column_gradient, terms))
+    gradients = Gradients(batch)
+    negatives, targeted = _walk(batch, gradients, pairs, positives)
+    margins = (negatives - positives[own]) / LOG2_E
+    total = torch.logaddexp(margins, margins.new_zeros(())).sum()
+    weights = -margins.sigmoid()
+    if targets is not None:
+        moved = len(margins) * (targets.total[own] * positives[own]).sum()
+        total += (moved - targeted) / LOG2_E
+        weights += targets.total[own]
+    partners = batch.offer.share.partners
+    gradients.add_positives(weights[0] + weights[1][partners] if both_ways else weights[0])
+    return gradients.deliver(total, len(margins) * batch.size)
 
 
-def _cross_entropy(negatives: Tensor, positives: Tensor) -> Tensor:
-    return torch.logaddexp(negatives - positives, positives.new_zeros(()))
+def labelled_softmax(batch: Batch, labels: Keys) -> Outcome:
+    """The positives of a row are the others with its label. A row with none has no term."""
+    others = (labels.counts - 1).to(batch.logits.rows.dtype)
+    is_anchor = others > 0
+    targets = others.reciprocal().where(is_anchor, 0)
+    pairs = Pairs(
+        batch.own.start, labels.of_columns, keys_are_labels=True, targets=targets, both_ways=True
+    )
+    gradients = Gradients(batch)
+    # An infinite normaliser leaves a row with no probabilities.
+    outside = torch.full_like(targets, math.inf).masked_fill_(is_anchor, -math.inf)
+    log_sums, targeted = _walk(batch, gradients, pairs, outside)
+    total = (log_sums.where(is_anchor[batch.own], 0).sum() - targeted) / LOG2_E
+    return gradients.deliver(total, 2 * is_anchor.sum().clamp_(min=1).to(total.dtype))
 
 
-def _combine_over_ranks(batch: Batch, log_shares: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
-    """The logsumexp of ``log_shares`` and the sum of ``total`` over ranks, in one exchange."""
+def _smoothed(batch: Batch, keys: Keys | None, amount: float) -> _Targets:
+    assert batch.positives is not None
+    hidden = torch.ones_like(batch.positives) if keys is None else keys.counts[: batch.size]
+    negatives = (len(batch.logits.columns.values) - hidden.long()).to(batch.positives.dtype)
+    each = amount / (negatives + 1)
+    return _Targets(each, each * negatives)
+
+
+def _walk(
+    batch: Batch, gradients: Gradients, pairs: Pairs, outside: Tensor
+) -> tuple[Tensor, Tensor | float]:
+    """Run the tiles. ``outside`` is the logit that each normaliser holds beside theirs.
+
+    Returns the tiles' log-sums for the own rows, with the own columns' below them if both ways, and
+    the sum of target times logit.
+    """
+    walk, own_outside = gradients.walk(pairs), outside[batch.own]
+    log_sums = outside.new_empty(1 + pairs.both_ways, len(own_outside))
+    targeted: Tensor | float = 0.0
+    for strip in walk.strips():
+        by_row, by_column, in_strip = walk.softmax_sums(strip)
+        log_sums[0, strip] = by_row
+        if in_strip is not None:
+            targeted = targeted + in_strip
+        if by_column is not None:  # then this is the only strip, on every rank
+            by_column = _log_sum_over_ranks(batch, by_column)
+            log_sums[1] = by_column[batch.own]
+            by_column = torch.logaddexp2(by_column, outside)
+        walk.add_softmax_gradients(strip, torch.logaddexp2(by_row, own_outside[strip]), by_column)
+    return log_sums, targeted
+
+
+def _log_sum_over_ranks(batch: Batch, log_shares: Tensor) -> Tensor:
     if batch.route.size == 1:
-        return log_shares, total
+        return log_shares
     shift: Tensor | float = 0.0
-    if not batch.bounds.largest < _FLOAT64_SAFE_LOGIT:  # then it takes two
+    if batch.logits.largest > _FLOAT64_SAFE_LOGIT:  # then it takes a second exchange
         largest = reduce_everywhere(batch.route, log_shares, maximum=True)
         shift = largest.double().nan_to_num(neginf=0.0)
-    shares = torch.cat([(log_shares.double() - shift).exp_(), total.double()[None]])
-    sums = reduce_everywhere(batch.route, shares)
-    return (sums[:-1].log() + shift).to(total.dtype), sums[-1].to(total.dtype)
-
-
-def _deliver(
-    batch: Batch,
-    wanted: Wanted,
-    row_gradient: Tensor | None,
-    column_gradient: Tensor | None,
-    terms: int,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Bring each gradient to its owner, scaled for the average that DDP takes over ranks."""
-    route, width = batch.route, batch.columns.shape[1]
-    for_a = for_b = for_scale = None
-    if batch.wanted_anywhere.scale:
-        # The logits are linear in the scale and in either side, so this needs no product.
-        if row_gradient is not None:
-            share = (row_gradient * batch.rows).sum()
-        else:
-            assert column_gradient is not None
-            share = (column_gradient * batch.columns).sum()
-        # Whole on every rank, so that the scale stays in step even where nothing averages it.
-        for_scale = reduce_everywhere(route, share[None])[0] / terms
-    # Only this rank holds the gradient of its rows, and the average will divide it by the size.
-    factor = batch.scale * route.size / terms
-    if column_gradient is not None:
-        sizes = [size * width for size in batch.sizes]
-        summed = sum_to_owners(route, column_gradient.reshape(-1), sizes).view(batch.rows.shape)
-        for_b = batch.local.b.pull_back(summed.mul_(factor)) if wanted.b else None
-    if row_gradient is not None and wanted.a:
-        for_a = batch.local.a.pull_back(row_gradient.mul_(factor))
-    return for_a, for_b, for_scale
+    sums = reduce_everywhere(batch.route, (log_shares.double() - shift).exp2_())
+    return (sums.log2() + shift).to(log_shares.dtype)

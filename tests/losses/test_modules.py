@@ -1,53 +1,87 @@
 import math
+import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_gather.losses import CLIPLoss
+from lightning_gather.losses import CLIPLoss, InfoNCELoss, NTXentLoss, SigLIPLoss, SupConLoss
 from tests.checks import assert_close, own_rows
+from tests.losses import dense
 from tests.losses.dense import dense_clip_loss
+
+ORACLES = {
+    CLIPLoss: dense.dense_clip_loss,
+    SigLIPLoss: dense.dense_siglip_loss,
+    InfoNCELoss: dense.dense_info_nce_loss,
+    NTXentLoss: dense.dense_nt_xent_loss,
+    SupConLoss: dense.dense_supcon_loss,
+}
+every_module = pytest.mark.parametrize("kind", ORACLES)
 
 
 class Towers(nn.Module):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        self.left, self.right, self.loss = nn.Linear(4, 3), nn.Linear(4, 3), CLIPLoss()
+        self.left, self.right = nn.Linear(4, 3), nn.Linear(4, 3)
+        self.loss = kind(learn_temperature=True)
 
-    def forward(self, x, y):
-        return self.loss(self.left(x), self.right(y))
+    def forward(self, x):
+        return self.loss(*self.encode(x))
+
+    def encode(self, x):
+        left, right = self.left(x[:, 0]), self.right(x[:, 1])
+        if isinstance(self.loss, SupConLoss):
+            return left + right, (x[:, 0, 0] > 0).long()
+        return left, right
+
+    def densely(self, x):
+        bias = [self.loss.logit_bias] if isinstance(self.loss, SigLIPLoss) else []
+        return ORACLES[type(self.loss)](*self.encode(x), self.loss.log_scale.exp(), *bias)
 
 
-def gradients_under_ddp(model, x, y, split):
+def accumulate_under_ddp(model, first, second):
     wrapped = DistributedDataParallel(model)
-    wrapped(own_rows(x, split), own_rows(y, split)).backward()
+    with wrapped.no_sync():
+        wrapped(own_rows(first, (6, 4, 2))).backward()
+    wrapped(own_rows(second, (9, 0, 3))).backward()
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("split", [(6, 4, 2), (9, 0, 3)], ids=str)
-def test_ddp_gives_every_parameter_the_gradient_of_one_process(ranks, split):
-    model = Towers().double()
-    x, y = torch.randn(2, 12, 4, dtype=torch.float64)
-    dense = dense_clip_loss(model.left(x), model.right(y), model.loss.log_scale.exp())
-    expected = list(torch.autograd.grad(dense, list(model.parameters())))
-    assert_close(ranks.run(gradients_under_ddp, model, x, y, split), [expected] * 3)
+@every_module
+def test_ddp_gives_every_parameter_the_gradient_of_one_process(ranks, kind):
+    model = Towers(kind).double()
+    batches = torch.randn(2, 12, 2, 4, dtype=torch.float64)
+    expected = torch.autograd.grad(sum(map(model.densely, batches)), list(model.parameters()))
+    assert_close(ranks.run(accumulate_under_ddp, model, *batches), [expected] * 3)
 
 
-def test_a_compiled_model():
-    model, (x, y) = Towers(), torch.randn(2, 6, 4)
-    expected = torch.autograd.grad(model(x, y), list(model.parameters()))
+@pytest.mark.parametrize("kind", [SigLIPLoss, NTXentLoss])
+def test_a_compiled_model(kind):
+    model, x = Towers(kind), torch.randn(6, 2, 4)
+    expected = torch.autograd.grad(model.densely(x), list(model.parameters()))
     compiled = torch.compile(model, backend="aot_eager")
-    assert_close(torch.autograd.grad(compiled(x, y), list(model.parameters())), expected, 1e-5)
+    assert_close(torch.autograd.grad(compiled(x), list(model.parameters())), expected, 1e-4)
 
 
+@every_module
 @pytest.mark.parametrize("learn", [True, False])
-def test_the_stored_state_is_log_scale_learned_or_not(learn):
-    loss = CLIPLoss(learn_temperature=learn)
-    assert len(list(loss.parameters())) == learn
-    assert_close(loss.state_dict(), {"log_scale": torch.tensor(math.log(1 / 0.07))})
-    loss.load_state_dict({"log_scale": torch.tensor(math.log(4))})
+def test_the_stored_state_is_the_same_learned_or_not(kind, learn):
+    loss = pickle.loads(pickle.dumps(kind(0.5, learn_temperature=learn)))
+    state = {"log_scale": torch.tensor(math.log(2))}
+    if kind is SigLIPLoss:
+        state["logit_bias"] = torch.tensor(-10.0)
+    assert len(list(loss.parameters())) == learn * len(state)
+    assert_close(dict(loss.state_dict()), state)
+    loss.load_state_dict(state | {"log_scale": torch.tensor(math.log(4))})
     assert loss.temperature.item() == pytest.approx(0.25)
+
+
+def test_the_defaults():
+    modules = [kind() for kind in ORACLES]
+    assert [x.temperature.item() for x in modules] == pytest.approx([0.07, 0.1, 0.05, 0.1, 0.1])
+    assert [len(list(x.parameters())) for x in modules] == [1, 2, 0, 0, 0]
 
 
 def test_a_learned_scale_is_bounded_and_can_come_back():
@@ -68,16 +102,28 @@ def test_a_fixed_scale_is_not_bounded():
         CLIPLoss(0.001)
 
 
-def test_options_reach_the_function():
-    (a, b), ids = torch.randn(2, 6, 3), torch.tensor([0, 1, 1, 2, 0, 3])
+def test_options_reach_the_functions():
+    (a, b, negatives), ids = torch.randn(3, 6, 3), torch.tensor([0, 1, 1, 2, 0, 3])
     options = {"label_smoothing": 0.2, "normalize": False}
     expected = dense_clip_loss(a, b, 2.0, ids, **options)
     assert_close(CLIPLoss(0.5, **options)(a, b, ids), expected, 1e-5)
+    expected = dense.dense_info_nce_loss(a, b, 2.0, negatives, ids, ids.flip(0), **options)
+    assert_close(InfoNCELoss(0.5, **options)(a, b, negatives, ids, ids.flip(0)), expected, 1e-5)
+    expected = dense.dense_siglip_loss(a, b, 2.0, -1.0, ids, normalize=False)
+    assert_close(SigLIPLoss(0.5, bias=-1, normalize=False)(a, b, ids), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
-    "bad", [{"temperature": 0}, {"temperature": math.nan}, {"max_logit_scale": -1}, {"impl": ""}]
+    ("kind", "bad"),
+    [
+        (CLIPLoss, {"temperature": 0}),
+        (NTXentLoss, {"temperature": math.nan}),
+        (CLIPLoss, {"max_logit_scale": -1}),
+        (SupConLoss, {"impl": ""}),
+        (InfoNCELoss, {"label_smoothing": -0.1}),
+        (SigLIPLoss, {"bias": math.inf}),
+    ],
 )
-def test_bad_settings_are_named(bad):
+def test_bad_settings_are_named(kind, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
-        CLIPLoss(**bad)
+        kind(**bad)

@@ -1,0 +1,73 @@
+"""What the loss modules share: a temperature, and the options of every loss."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from lightning_gather.collectives._precision import accumulation_dtype
+from lightning_gather.losses._inputs import check_positive
+from lightning_gather.losses._tiles._choice import Impl, check_impl
+
+
+class TemperatureLoss(nn.Module):
+    """Holds ``log_scale``, the log of 1 / temperature, under that key whether learned or not."""
+
+    log_scale: Tensor
+
+    def __init__(
+        self,
+        temperature: float,
+        learn: bool,
+        max_logit_scale: float | None,
+        normalize: bool,
+        group: ProcessGroup | None,
+        impl: Impl,
+    ) -> None:
+        super().__init__()
+        check_impl(impl)
+        check_positive("temperature", temperature)
+        if max_logit_scale is not None:
+            check_positive("max_logit_scale", max_logit_scale)
+        self.max_logit_scale = max_logit_scale
+        self.learn_temperature = learn
+        self.normalize = normalize
+        self.group = group
+        self.impl = impl
+        self._store("log_scale", -math.log(temperature))
+        if learn and max_logit_scale is not None and temperature < 1 / max_logit_scale:
+            warnings.warn(
+                f"temperature={temperature} is below 1 / max_logit_scale, so it starts at "
+                f"{1 / max_logit_scale:g}. Raise max_logit_scale to allow it.",
+                stacklevel=3,
+            )
+
+    @property
+    def temperature(self) -> Tensor:
+        """The temperature in effect, as a detached scalar for logging."""
+        log_scale = self.log_scale.detach().to(accumulation_dtype(self.log_scale.dtype))
+        return (-log_scale.clamp(max=self._largest_log_scale())).exp()
+
+    def _store(self, name: str, value: float) -> None:
+        if self.learn_temperature:
+            self.register_parameter(name, nn.Parameter(torch.tensor(value)))
+        else:
+            self.register_buffer(name, torch.tensor(value))
+
+    def _options(self) -> dict[str, Any]:
+        return {"normalize": self.normalize, "group": self.group, "impl": self.impl}
+
+    def _logit_scale(self) -> Tensor:
+        # As in CLIP, the parameter itself is clamped. A clamp in the graph would leave it without
+        # a gradient for good once a step had crossed the bound.
+        if self.learn_temperature:
+            self.log_scale.data.clamp_(max=self._largest_log_scale())
+        return self.log_scale.to(accumulation_dtype(self.log_scale.dtype)).exp()
+
+    def _largest_log_scale(self) -> float:
+        if self.max_logit_scale is None or not self.learn_temperature:
+            return math.inf
+        return math.log(self.max_logit_scale)

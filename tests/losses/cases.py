@@ -1,0 +1,169 @@
+"""Arguments for each loss, and ways to run them: densely, in one process, and split over ranks."""
+
+import contextlib
+import random
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gather import losses
+from lightning_gather.losses._tiles import _products, _torch_kernels
+from lightning_gather.losses._tiles._interface import Tiling
+from tests.checks import algorithms_of, own_rows
+from tests.losses import dense
+
+VECTORS = {
+    "clip_loss": ("a", "b"),
+    "siglip_loss": ("a", "b"),
+    "info_nce_loss": ("queries", "documents"),
+    "nt_xent_loss": ("view1", "view2"),
+    "supcon_loss": ("features",),
+}
+LOSSES = list(VECTORS)
+NUMBERS = "logit_scale", "logit_bias"
+SMALL_TILES = Tiling(side=3, kept_bytes=200)  # some tiles are kept, some computed again
+
+
+class Case(NamedTuple):
+    loss: str
+    arguments: dict  # of the whole batch
+    split: tuple = ()
+    negative_split: tuple = ()
+    frozen: tuple = ()
+    backend: str = "gloo"
+
+    def to(self, dtype):
+        def convert(name, value):
+            return value.to(dtype) if _is_float(value) and name not in NUMBERS else value
+
+        return self._replace(arguments={k: convert(k, v) for k, v in self.arguments.items()})
+
+
+def arguments_for(loss, rows, width=5, scale=14.0, noise=1.0, negatives=0, **options):
+    """Matching rows are near each other, as in a model that is half trained."""
+    labels = torch.randint(max(1, rows // 2), (rows,))
+    centres = torch.randn(rows, width, dtype=torch.float64)
+    if loss == "supcon_loss":
+        centres, options["labels"] = centres[labels], labels
+    if loss == "siglip_loss":
+        options["logit_bias"] = -0.7 * scale
+    if loss == "info_nce_loss" and negatives:
+        options["negatives"] = torch.randn(negatives, width, dtype=torch.float64)
+    vectors = {name: centres + 0.7 * noise * torch.randn_like(centres) for name in VECTORS[loss]}
+    return vectors | {"logit_scale": scale} | options
+
+
+def random_case(loss, seed, scales, most_rows=9, widths=(2, 7)):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    split = draw.sample([draw.randint(1, most_rows), *map(draw.randrange, (most_rows, 3))], 3)
+    negative_split = [draw.choice([0, 0, 1, most_rows]) for _ in split]
+    rows, negatives = sum(split), sum(negative_split)
+    options = {"normalize": draw.random() < 0.7}
+    if loss in ("clip_loss", "info_nce_loss"):
+        options["label_smoothing"] = draw.choice([0.0, 0.0, 0.1, 1.0])
+    if loss in ("clip_loss", "siglip_loss", "info_nce_loss") and draw.random() < 0.5:
+        ids = torch.randint(-2, draw.randint(-1, 6), (rows + negatives,)) * 2**60 + 1
+        options["ids"] = ids[:rows]
+        if loss == "info_nce_loss" and negatives and draw.random() < 0.7:
+            options["negative_ids"] = ids[rows:]
+    width, scale, noise = draw.choice(widths), draw.choice(scales), draw.choice([0.1, 5])
+    arguments = arguments_for(loss, rows, width, scale, noise, negatives, **options)
+    return Case(loss, arguments, split, negative_split, backend=draw.choice(["gloo", "nccl"]))
+
+
+def value_and_gradients(function, arguments, frozen=(), **options):
+    """The loss and each gradient by name; None for those in ``frozen``."""
+    dtype = torch.promote_types(next(iter(arguments.values())).dtype, torch.float32)
+    leaves = {
+        name: torch.tensor(value, dtype=dtype) if name in NUMBERS else value.clone()
+        for name, value in arguments.items()
+        if name in NUMBERS or _is_float(value)
+    }
+    for name, leaf in leaves.items():
+        leaf.requires_grad_(name not in frozen)
+    value = function(**arguments | leaves | options)
+    value.backward()
+    return {"loss": value.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
+
+
+def densely(case):
+    return value_and_gradients(getattr(dense, f"dense_{case.loss}"), case.arguments, case.frozen)
+
+
+def in_one_process(case, **options):
+    return value_and_gradients(getattr(losses, case.loss), case.arguments, case.frozen, **options)
+
+
+def own_part(case):
+    def share(name, value):
+        split = case.negative_split if name.startswith("negative") else case.split
+        return own_rows(value, split) if isinstance(value, torch.Tensor) else value
+
+    return case._replace(arguments={k: share(k, v) for k, v in case.arguments.items()})
+
+
+def over_ranks(ranks, cases, *, half_products=False):
+    """For each case, what one process would see once DDP had averaged the three ranks."""
+    results = []
+    for by_rank in zip(*ranks.run(_run_own_parts, cases, half_products), strict=True):
+        joined = {}
+        for name, first in by_rank[0].items():
+            parts = [result[name] for result in by_rank]
+            if first is None or not first.ndim:  # the same bits on every rank
+                torch.testing.assert_close(parts, [first] * 3, rtol=0, atol=0, equal_nan=True)
+                joined[name] = first
+            else:
+                joined[name] = torch.cat(parts).double() / 3
+        results.append(joined)
+    return results
+
+
+def _run_own_parts(cases, half_products):
+    results = []
+    for case in cases:
+        products = WideProducts() if half_products else contextlib.nullcontext()
+        with algorithms_of(case.backend), tiles_of(SMALL_TILES), products:
+            results.append(in_one_process(own_part(case)))
+    return results
+
+
+def tiles_of(tiling):
+    return mock.patch.object(_torch_kernels, "CPU_TILING", tiling)
+
+
+def relative_errors(actual, exact):
+    """By name. Where the exact value nearly vanishes, the error counts against a floor."""
+    return {
+        name: ((actual[name] - value).norm() / value.norm().clamp(min=1e-3)).item()
+        for name, value in exact.items()
+        if value is not None
+    }
+
+
+class WideProducts(TorchDispatchMode):
+    """Gives the CPU what CUDA has: products of half-precision matrices into float32."""
+
+    used = 0
+
+    def __enter__(self):
+        _products.has_wide_products.cache_clear()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        _products.has_wide_products.cache_clear()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__ != "addmm.dtype_out":
+            return function(*args, **(kwargs or {}))
+        start, left, right, dtype = args
+        assert left.dtype == right.dtype != dtype == start.dtype == torch.float32
+        self.used += 1
+        return torch.addmm(start, left.float(), right.float(), **kwargs)
+
+
+def _is_float(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

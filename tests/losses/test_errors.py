@@ -1,0 +1,88 @@
+import torch
+import torch.distributed as dist
+
+from lightning_gather import GatherMismatchError, losses
+from tests.checks import error_of, the_same_error
+
+ONES, IDS = torch.ones(2, 3), torch.arange(2)
+GOOD = {
+    "clip": {"a": ONES, "b": ONES},
+    "siglip": {"a": ONES, "b": ONES, "logit_bias": -1.0},
+    "info_nce": {"queries": ONES, "documents": ONES, "negatives": ONES, "ids": IDS},
+    "nt_xent": {"view1": ONES, "view2": ONES},
+    "supcon": {"features": ONES, "labels": IDS},
+}
+BAD = [
+    ("clip", {"a": [1.0]}, TypeError, "a must be a Tensor"),
+    ("clip", {"b": ONES.long()}, TypeError, "b must have a floating-point dtype"),
+    ("clip", {"a": torch.ones(3)}, ValueError, "a must have shape (rows, width), but got (3,)"),
+    ("clip", {"b": ONES[:1]}, ValueError, "one shape, but got (2, 3) and (1, 3)"),
+    ("clip", {"b": ONES.to("meta")}, ValueError, "a and b must be on one device"),
+    ("clip", {"logit_scale": 0.0}, ValueError, "must be positive, but got 0.0"),
+    ("clip", {"logit_scale": torch.ones(2)}, ValueError, "logit_scale must hold one number"),
+    ("clip", {"logit_scale": None}, TypeError, "logit_scale must be a number"),
+    ("clip", {"ids": torch.arange(3)}, ValueError, "ids must have shape (2,)"),
+    ("clip", {"ids": torch.ones(2)}, TypeError, "ids must hold integers"),
+    ("clip", {"ids": ["x", "y"]}, TypeError, "ids must hold integers"),
+    ("clip", {"label_smoothing": 2}, ValueError, "label_smoothing must be from 0 to 1"),
+    ("clip", {"impl": "fast"}, ValueError, "impl must be"),
+    ("siglip", {"logit_bias": None}, TypeError, "logit_bias must be a number"),
+    ("siglip", {"logit_scale": torch.tensor(-1.0)}, ValueError, "must be positive"),
+    ("info_nce", {"queries": ONES[:1]}, ValueError, "queries and documents must have one shape"),
+    ("info_nce", {"negatives": torch.ones(2, 4)}, ValueError, "one width, but got 4 and 3"),
+    ("info_nce", {"negatives": torch.ones(3)}, ValueError, "or (rows, k, width), but got (3,)"),
+    ("info_nce", {"negative_ids": IDS[:1]}, ValueError, "negative_ids must have shape (2,)"),
+    ("info_nce", {"negative_ids": IDS, "ids": None}, ValueError, "negative_ids needs both"),
+    ("info_nce", {"negative_ids": IDS, "negatives": None}, ValueError, "negative_ids needs both"),
+    ("nt_xent", {"view2": ONES[:1]}, ValueError, "view1 and view2 must have one shape"),
+    ("supcon", {"labels": None}, TypeError, "labels must hold integers"),
+    ("supcon", {"labels": IDS[:, None]}, ValueError, "labels must have shape (2,)"),
+]
+WIDE, NONE = torch.ones(2, 4), torch.empty(0)
+DIFFERENT = [
+    ("clip", {"a": WIDE, "b": WIDE}, "b has shape (2, 3) on ranks 0, 2 but (2, 4)"),
+    ("clip", {"b": ONES.double()}, "b has dtype float32 on ranks 0, 2 but float64 on rank 1"),
+    ("clip", {"logit_scale": 6.0}, "logit_scale is 5 on ranks 0, 2 but 6 on rank 1"),
+    ("clip", {"ids": IDS}, "ids is None on ranks 0, 2 but given on rank 1"),
+    ("clip", {"normalize": False}, "normalize=False) on rank 1"),
+    ("clip", {"label_smoothing": 0.5}, "label_smoothing=0.5"),
+    ("siglip", {"logit_bias": 0.0}, "logit_bias is -1 on ranks 0, 2 but 0 on rank 1"),
+    ("info_nce", {"negative_ids": IDS}, "negative_ids is None on ranks 0, 2 but given on rank 1"),
+    ("nt_xent", {"view1": ONES.double()}, "view2 has dtype float32 on ranks 0, 2 but float64"),
+]
+
+
+def call(name, changes):
+    return getattr(losses, f"{name}_loss")(**{"logit_scale": 5.0} | GOOD[name] | changes)
+
+
+def fail_on_one_rank(rows):
+    errors = []
+    for name, changes, *_ in rows:
+        errors.append(error_of(call, name, changes if dist.get_rank() == 1 else {}))
+        assert call(name, {}).isfinite()  # the group still works
+    return errors
+
+
+def test_a_bad_argument_on_one_rank_raises_on_all(ranks):
+    by_row = zip(*ranks.run(fail_on_one_rank, BAD), strict=True)
+    for (name, changes, kind, words), errors in zip(BAD, by_row, strict=True):
+        assert words in the_same_error([error_of(call, name, changes)], kind)
+        assert words in the_same_error(errors, kind)
+
+
+def test_ranks_that_differ(ranks):
+    by_row = zip(*ranks.run(fail_on_one_rank, DIFFERENT), strict=True)
+    for (*_, words), errors in zip(DIFFERENT, by_row, strict=True):
+        assert words in the_same_error(errors, GatherMismatchError)
+
+
+def with_negatives_apart():
+    pairs, negatives = (NONE, WIDE) if dist.get_rank() == 1 else (ONES, None)
+    return error_of(losses.info_nce_loss, pairs, pairs, 5.0, negatives=negatives)
+
+
+def test_negatives_of_a_rank_with_no_documents_must_fit_too(ranks):
+    message = the_same_error(ranks.run(with_negatives_apart), GatherMismatchError)
+    assert "documents have width 3" in message
+    assert "negatives have width 4" in message

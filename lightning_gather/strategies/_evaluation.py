@@ -25,12 +25,10 @@ _SHARDED_CLASSES = frozenset({"FSDPModule", "FullyShardedDataParallel"})
 class ExactEvaluation:
     """``warned`` holds the warnings that were already given, and outlives this object."""
 
-    def __init__(
-        self, trainer: Trainer, route: Route, are_metrics_fused: bool, warned: set[str]
-    ) -> None:
+    def __init__(self, trainer: Trainer, route: Route, warned: set[str]) -> None:
         self.in_stand_in_step = False
         self._trainer, self._route = trainer, route
-        self._are_metrics_fused, self._warned = are_metrics_fused, warned
+        self._warned = warned
         self._pacer: Pacer | None = None
         self._running = contextlib.ExitStack()
 
@@ -90,7 +88,7 @@ class ExactEvaluation:
     def _stand_in(self, loop: RunningLoop) -> Iterator[None]:
         self.in_stand_in_step = True
         try:
-            with effects_dropped(self._trainer, loop, self._are_metrics_fused, self._warn):
+            with effects_dropped(self._trainer, loop, self._warn):
                 yield
         finally:
             self.in_stand_in_step = False

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lightning_gather.metrics import GatherMetric
+from lightning_gather.metrics._syncing import JointSync
 
 
 def find_metrics(trainer: Trainer) -> list[Metric]:
@@ -20,19 +20,26 @@ def find_metrics(trainer: Trainer) -> list[Metric]:
 
 
 def metric_owners(trainer: Trainer) -> list[Module]:
-    """The LightningModule, and the modules that callbacks hold."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    held = (value for callback in callbacks for value in vars(callback).values())
-    return [trainer.lightning_module, *(value for value in held if isinstance(value, Module))]
+    """The LightningModule, and what it or a callback holds without registering it as a child."""
+    holders = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    values = (value for holder in holders for value in vars(holder).values())
+    held = (item for value in values for item in _items(value))
+    return [trainer.lightning_module, *(x for x in held if isinstance(x, Module))]
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 @contextlib.contextmanager
-def updates_dropped(metrics: Sequence[Metric], are_fused: bool) -> Iterator[None]:
+def updates_dropped(metrics: Sequence[Metric]) -> Iterator[None]:
     """Put back states and counters. Caches stay as the updates leave them, as on other ranks."""
     snapshots = _take_snapshots(metrics)
     yield
     for metric, snapshot in zip(metrics, snapshots, strict=True):
-        if not (are_fused or isinstance(metric, GatherMetric)):
+        if not isinstance(metric, JointSync) or metric.dist_sync_fn is not None:
             _add_hollow_items(metric, snapshot)
         for name, value in snapshot.items():
             setattr(metric, name, value)

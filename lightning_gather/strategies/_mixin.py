@@ -77,7 +77,7 @@ class GatherStrategyMixin(_Host):
         self._fuse(*metric_owners(trainer))
         route = find_route()
         if self.exact_eval and route.size > 1:
-            self._evaluation = ExactEvaluation(trainer, route, self.fuse_metrics, self._warned)
+            self._evaluation = ExactEvaluation(trainer, route, self._warned)
             self._installed.enter_context(self._evaluation.installed())
         if (progress_bar := trainer.progress_bar_callback) is not None:
             self._sync_logs_before(progress_bar)
@@ -92,6 +92,10 @@ class GatherStrategyMixin(_Host):
         """Fabric's other way in, which with DeepSpeed does not pass ``setup_module``."""
         self._fuse(module)
         return super().setup_module_and_optimizers(module, *args, **kwargs)  # type: ignore[misc]
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._fuse_late_metrics()
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -151,6 +155,11 @@ class GatherStrategyMixin(_Host):
         for owner in owners if self.fuse_metrics else ():
             fuse_sync(owner, keep_cache=True)  # existing code reads a result again on rank 0 alone
 
+    def _fuse_late_metrics(self) -> None:
+        """Those that hooks have made since ``setup``."""
+        assert self.lightning_module is not None
+        self._fuse(*metric_owners(self.lightning_module.trainer))
+
     def _sync_logs_before(self, progress_bar: Any) -> None:
         """The bar syncs logged values on rank 0 alone, which a later collective would run into."""
         show = progress_bar.on_train_epoch_end
@@ -162,6 +171,7 @@ class GatherStrategyMixin(_Host):
         self._installed.enter_context(overridden(progress_bar, "on_train_epoch_end", sync_and_show))
 
     def _start_loop(self) -> None:
+        self._fuse_late_metrics()
         if self._evaluation is not None:
             self._evaluation.start_loop()
 

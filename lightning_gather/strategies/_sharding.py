@@ -8,10 +8,10 @@ from lightning_gather._loaders import Shard, count_own_items, cut, find_shard, w
 def equal_step_sizes(shard: Shard) -> list[int]:
     """This rank's batch sizes. Where its samples cannot fill them, the last is a stand-in."""
     fewest, longer_ranks = divmod(shard.samples, shard.ranks)
-    if shard.drop_last and shard.batch_size > 1:
+    if _needs_stand_ins(shard):
+        return [1] * (fewest + 1)
+    if shard.drop_last:
         return [shard.batch_size] * (fewest // shard.batch_size)
-    if fewest == 0 or shard.batch_size == 1:
-        return [1] * (fewest + bool(longer_ranks))
     sizes = cut(fewest + (shard.rank < longer_ranks), shard.batch_size)
     if shard.rank >= longer_ranks > 0 and fewest % shard.batch_size == 0:
         # The longer ranks take one more step for their one more sample.
@@ -23,8 +23,10 @@ def equal_step_sizes(shard: Shard) -> list[int]:
 def shard_exactly(loader: Any) -> Any:
     """The exact version of a distributed loader, or the loader itself if it has no shard."""
     shard = find_shard(loader)
-    exact = loader if shard is None else with_batch_sizes(loader, equal_step_sizes(shard))
-    if shard is not None and _has_stand_in(exact):
+    if shard is None:
+        return loader
+    exact = with_batch_sizes(loader, equal_step_sizes(shard))
+    if _needs_stand_ins(shard):
         exact.in_order = True  # a stand-in is known by its place
     return exact
 
@@ -37,5 +39,7 @@ def count_real_steps(loader: Any) -> int | None:
     return min(len(shard.batch_sizes), len(range(shard.rank, shard.samples, shard.ranks)))
 
 
-def _has_stand_in(loader: Any) -> bool:
-    return count_real_steps(loader) != len(loader)
+def _needs_stand_ins(shard: Shard) -> bool:
+    """Whether some rank has no batch to split for the last step. All ranks answer alike."""
+    has_no_batch = shard.samples < shard.ranks and not shard.drop_last
+    return shard.samples % shard.ranks > 0 and (shard.batch_size == 1 or has_no_batch)

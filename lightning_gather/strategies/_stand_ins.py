@@ -14,7 +14,7 @@ from lightning_gather.strategies._overrides import overridden
 
 @contextlib.contextmanager
 def effects_dropped(
-    trainer: Trainer, loop: RunningLoop, are_metrics_fused: bool, warn: Callable[[str], None]
+    trainer: Trainer, loop: RunningLoop, warn: Callable[[str], None]
 ) -> Iterator[None]:
     """Around a step and its hooks: drop metric updates, logs and outputs, and warn of the rest."""
     stage = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
@@ -23,7 +23,7 @@ def effects_dropped(
     others = [trainer.lightning_module, *(each for each in callbacks if not _is_ours(each))]
     sizes = _container_sizes(others)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(updates_dropped(find_metrics(trainer), are_metrics_fused))
+        stack.enter_context(updates_dropped(find_metrics(trainer)))
         for ours in filter(_is_ours, callbacks):
             blind = functools.partial(_without_outputs, getattr(ours, hook))
             stack.enter_context(overridden(ours, hook, blind))

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
-from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryRecall
 from torchmetrics.retrieval import RetrievalMRR
 from torchmetrics.wrappers import Running
 
-from lightning_gather.metrics import EmbeddingRetrieval
+from lightning_gather.metrics import EmbeddingRetrieval, fuse_sync
 from lightning_gather.strategies import GatherDDPStrategy
 from lightning_gather.strategies._metrics import updates_dropped
 from tests.checks import recorded_calls
@@ -39,6 +39,28 @@ def test_a_collection_syncs_in_one_collective(ranks):
     assert others == [(value, calls)] * 2
     assert (value, calls) == (pytest.approx(stock_value), 1)
     assert stock_calls > 10
+
+
+class Unregistered(Judge):
+    def on_test_start(self):
+        self.by_name = {"ids": CatMetric()}
+
+    def test_step(self, batch):
+        self.by_name["ids"].update(batch)
+
+    def on_test_epoch_end(self):
+        with recorded_calls() as calls:
+            self.result = self.by_name["ids"].compute().tolist(), len(calls)
+
+
+def use_a_plain_dict():
+    model = Unregistered()
+    make_trainer().test(model, DataLoader([5, 6], 1), verbose=False)
+    return model.result
+
+
+def test_a_metric_that_a_hook_puts_in_a_plain_dict_is_fused_and_exact(ranks):
+    assert ranks.run(use_a_plain_dict) == [([5, 6], 1)] * 3
 
 
 class Retrieving(Judge):
@@ -78,11 +100,11 @@ def test_metrics_with_list_states_hold_no_stand_in(ranks, size, fuse_metrics):
 @pytest.mark.parametrize("call", ["update", "forward"])
 @pytest.mark.parametrize("place", [0, 2])
 def test_a_dropped_update_leaves_no_trace(make, call, place):
-    plain, interrupted = make(), make()
+    plain, interrupted = make(), fuse_sync(make(), keep_cache=True)
     members = [each for each in interrupted.modules() if isinstance(each, Metric)]
     for step in range(3):
         if step == place:
-            with torch.inference_mode(), updates_dropped(members, are_fused=True):
+            with torch.inference_mode(), updates_dropped(members):
                 getattr(interrupted, call)(torch.rand(9), torch.arange(9) % 2)
         scores, labels = torch.rand(6), torch.arange(6) % 2
         getattr(plain, call)(scores, labels)

@@ -49,6 +49,11 @@ def test_drop_last_gives_full_batches_and_no_repeat():
     assert list(map(count_real_steps, shards(4, 3, 1, drop_last=True))) == [2, 1, 1]
 
 
+def test_stand_ins_put_every_ranks_loader_in_order():
+    assert [loader.in_order for loader in shards(4, 3, 1, in_order=False)] == [True] * 3
+    assert [loader.in_order for loader in shards(4, 3, 2, in_order=False)] == [False] * 3
+
+
 def test_a_random_sampler_draws_one_order_on_all_ranks():
     seen = []
     for rank in range(3):

@@ -1,6 +1,6 @@
 """Time metrics under fuse_sync, beside stock torchmetrics and torcheval.
 
-python examples/benchmarks/metric_sync.py [--rows 256 --updates 100 --images 500]
+python examples/benchmarks/metric_sync.py [--cases five retrieval detection]
 """
 
 import argparse
@@ -85,8 +85,9 @@ def compare(name, make, as_step, seconds, peer=None):
     steps = {"ours": as_step(fuse_sync(make())), "stock": as_step(make())}
     if peer:
         steps["torcheval"] = peer
-    for step in steps.values():
-        torch.testing.assert_close(step(), steps["ours"](), check_dtype=False, atol=1e-3, rtol=0)
+    ours, *others = (step() for step in steps.values())
+    for other in others:
+        torch.testing.assert_close(other, ours, check_dtype=False, atol=1e-3, rtol=0)
     steps["local"] = as_step(make(sync_on_compute=False))
     times = harness.time_in_turns(steps, seconds)
 
@@ -99,28 +100,41 @@ def compare(name, make, as_step, seconds, peer=None):
     harness.print_row([name, ours, cell("stock"), cell("torcheval"), local])
 
 
-def run(args):
-    columns = ["one update and compute", "fuse_sync, ms", "stock, ms", "torcheval, ms"]
-    harness.print_heading(["torch", "torchmetrics", "torcheval"], [*columns, "no sync, ms"])
+def time_five(args):
     batch = torch.rand(args.rows, dtype=torch.float64), torch.arange(args.rows) % 2
-    epoch = functools.partial(one_epoch, batch=batch)
     name = f"five binary metrics, {args.rows} rows a rank"
+    epoch = functools.partial(one_epoch, batch=batch)
     compare(name, five, epoch, args.seconds, five_of_torcheval(batch))
 
-    searches = [
+
+def time_retrieval(args):
+    batches = [
         (torch.rand(32, dtype=torch.float64), torch.randint(2, (32,)), torch.randint(20, (32,)))
         for _ in range(args.updates)
     ]
     name = f"RetrievalMAP, {args.updates} updates of 32 rows, 20 queries"
-    compare(name, RetrievalMAP, functools.partial(after_updates, batches=searches), args.seconds)
+    compare(name, RetrievalMAP, functools.partial(after_updates, batches=batches), args.seconds)
 
+
+def time_detection(args):
     batches = [scenes(5) for _ in range(max(1, args.images // dist.get_world_size() // 5))]
     last = functools.partial(after_updates, batches=batches)
     compare(f"MeanAveragePrecision, {args.images} images", MeanAveragePrecision, last, args.seconds)
 
 
+CASES = {"five": time_five, "retrieval": time_retrieval, "detection": time_detection}
+
+
+def run(args):
+    columns = ["one update and compute", "fuse_sync, ms", "stock, ms", "torcheval, ms"]
+    harness.print_heading(["torch", "torchmetrics", "torcheval"], [*columns, "no sync, ms"])
+    for case in args.cases:
+        CASES[case](args)
+
+
 def parse(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rows", type=int, default=256, help="for the five metrics, on each rank")
     parser.add_argument("--updates", type=int, default=100, help="for RetrievalMAP, on each rank")
     parser.add_argument("--images", type=int, default=500, help="on all ranks together")

@@ -48,7 +48,8 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
             for name, items in metric.gathered.items()
         }
         if route.size > 1:
-            data[_ORDINARY] = Rows([pack_parcel([_label(metric) for metric in metrics], own)])
+            paths = [metric.path + name for metric in metrics for name in metric.reductions]
+            data[_ORDINARY] = Rows([pack_parcel(list(map(_label, metrics)), own, paths)])
         return data
 
     if route.size == 1:

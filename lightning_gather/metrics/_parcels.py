@@ -8,18 +8,20 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from lightning_gather.collectives._packing import pack
 from lightning_gather.collectives._structure import Rows
 from lightning_gather.collectives._values import decode_values, encode_values
 
 State: TypeAlias = Tensor | list[Any]
-# The layout as JSON, the flat tensors, and the lists that only the general packing can take.
-Parcel: TypeAlias = tuple[str, list[Tensor], Rows]
+# The layout as JSON, the lists that only the general packing can take, and the flat tensors.
+Parcel: TypeAlias = tuple[Any, ...]
 
 # From this size a tensor travels as it is: a leaf costs less than a copy.
 _OWN_BUFFER_BYTES = 2**17
+_ONE_TENSOR = ("tensor", "stacked", "joined")
 
 
-def pack_parcel(label: Any, states: Sequence[State]) -> Parcel:
+def pack_parcel(label: Any, states: Sequence[State], paths: Sequence[str]) -> Parcel:
     """``label`` is any JSON. A state that stands in ``states`` twice travels once."""
     bins: dict[object, tuple[int, list[Tensor]]] = {}
     nested = Rows()
@@ -31,33 +33,40 @@ def pack_parcel(label: Any, states: Sequence[State]) -> Parcel:
         tensors.append(tensor if tensor.ndim == 1 else tensor.reshape(-1))
         return number, *tensor.shape
 
-    def describe(state: State) -> tuple[str, Any]:
+    def describe(state: State, path: str) -> tuple[str, Any]:
         if isinstance(state, Tensor):
-            return "tensor", place(state)
-        if all(isinstance(item, Tensor) for item in state):
+            return "tensor", [place(state)]
+        if holds_tensors(state):
+            if len(state) > 1 and are_alike(state):
+                if not state[0].ndim:
+                    return "stacked", [place(torch.stack(state))]
+                return "joined", [place(torch.cat(state)), [item.shape[0] for item in state]]
             return "tensors", [place(item) for item in state]
         try:
             return "values", encode_values(state)
         except TypeError:
             nested.append(Rows(state))
+            pack(nested[-1], path)  # so that an error names the state
             return "nested", len(nested) - 1
 
     entries: list[tuple[str, Any]] = []
     first_seen: dict[int, int] = {}
     for index, state in enumerate(states):
         first = first_seen.setdefault(id(state), index)
-        entries.append(describe(state) if first == index else ("same", first))
+        entries.append(describe(state, paths[index]) if first == index else ("same", first))
     buffers = [torch.cat(each) if len(each) > 1 else each[0] for _, each in bins.values()]
-    return json.dumps((label, entries), separators=(",", ":")), buffers, nested
+    layout = bytearray(json.dumps((label, entries), separators=(",", ":")), "ascii")
+    return torch.frombuffer(layout, dtype=torch.uint8), nested or None, *buffers
 
 
 def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
     """The label and the states, whose tensors are views of the parcel's."""
-    layout, buffers, nested = parcel
-    label, entries = json.loads(layout)
+    layout, nested, *buffers = parcel
+    label, entries = json.loads(layout.numpy().tobytes())
     sizes: list[list[int]] = [[] for _ in buffers]
     for kind, content in entries:
-        for number, *shape in {"tensor": [content], "tensors": content}.get(kind, ()):
+        places = content if kind == "tensors" else content[:1] if kind in _ONE_TENSOR else ()
+        for number, *shape in places:
             sizes[number].append(math.prod(shape))
     pieces = [iter(flat.split_with_sizes(each)) for flat, each in zip(buffers, sizes, strict=True)]
 
@@ -68,7 +77,11 @@ def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
     states: list[State] = []
     for kind, content in entries:
         if kind == "tensor":
-            states.append(take(*content))
+            states.append(take(*content[0]))
+        elif kind == "stacked":
+            states.append(list(take(*content[0]).unbind()))
+        elif kind == "joined":
+            states.append(list(take(*content[0]).split_with_sizes(content[1])))
         elif kind == "tensors":
             states.append([take(*place) for place in content])
         elif kind == "values":
@@ -76,3 +89,16 @@ def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
         else:
             states.append(states[content] if kind == "same" else list(nested[content]))
     return label, states
+
+
+def holds_tensors(items: Sequence[Any]) -> bool:
+    return all(issubclass(kind, Tensor) for kind in set(map(type, items)))
+
+
+def are_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether they differ in the length of dim 0 at most."""
+    shapes = {tensor.shape for tensor in tensors}
+    return (
+        len({(len(shape), shape[1:]) for shape in shapes}) == 1
+        and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
+    )

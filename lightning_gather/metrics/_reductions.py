@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.metrics._parcels import State
+from lightning_gather.metrics._parcels import State, holds_tensors
 
 Reduction: TypeAlias = Callable[[Any], Any] | None
 
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
 def shrink_state(state: State, reduction: Reduction) -> State:
     """Join the items of a "cat" list before they travel."""
-    if reduction is dim_zero_cat and isinstance(state, list) and _holds_tensors(state):
+    if reduction is dim_zero_cat and isinstance(state, list) and holds_tensors(state):
         return [_concatenate(state)] if len(state) > 1 else state
     return state
 
@@ -31,14 +31,14 @@ def shrink_state(state: State, reduction: Reduction) -> State:
 def reduce_state(shares: Sequence[Share], reduction: Reduction, where: str) -> State:
     """A new value. As in torchmetrics, a "cat" list becomes a tensor, and tensors are stacked."""
     states = [share.state for share in shares]
-    if reduction is not dim_zero_cat and _holds_tensors(states):
+    if reduction is not dim_zero_cat and holds_tensors(states):
         return _reduce_tensors(shares, reduction, where)
     items = [item for state in states for item in _as_list(state)]
     if reduction is None or not items:
         return items
     if reduction is not dim_zero_cat:
         return reduction(items)
-    if not _holds_tensors(items):
+    if not holds_tensors(items):
         return items
     shapes = [(share.rank, item.shape) for share in shares for item in _as_list(share.state)]
     if len({shape[1:] for _, shape in shapes if shape[:1] != (0,)}) > 1:
@@ -68,10 +68,6 @@ def _concatenate(tensors: list[Tensor]) -> Tensor:
     """A tensor with no rows has no say in the dtype or shape."""
     rows = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
     return torch.cat([tensor for tensor in rows if tensor.shape[0]] or rows[:1])
-
-
-def _holds_tensors(items: Sequence[Any]) -> bool:
-    return all(isinstance(item, Tensor) for item in items)
 
 
 def _as_list(state: State) -> list[Any]:

@@ -60,16 +60,21 @@ class JointSync(Metric):
             route = find_route(process_group or self.process_group) if is_across_ranks else ALONE
             (joined,) = join_metrics(route, self._call_name(), lambda: [self._local("", route)])
         states = self._finish_states(joined)
-        self._cache = {name: getattr(self, name, None) for name in states}  # type: ignore[misc]
+        cache = {name: getattr(self, name, None) for name in states}
         self._set_states(states)
-        self._is_synced, self._synced_route, self._has_data = True, joined.route, joined.has_data
+        vars(self).update(
+            _cache=cache, _is_synced=True, _synced_route=joined.route, _has_data=joined.has_data
+        )
 
     def unsync(self, should_unsync: bool = True) -> None:
         """Bring back this rank's own states."""
-        super().unsync(should_unsync)
-        if should_unsync:
-            # A process group cannot be pickled.
-            self._synced_route, self._has_data = ALONE, True
+        if not should_unsync:
+            return
+        if not self._is_synced or self._cache is None:
+            raise TorchMetricsUserError("The Metric has already been un-synced.")
+        self._set_states(self._cache)
+        # The route goes too, since a process group cannot be pickled.
+        vars(self).update(_cache=None, _is_synced=False, _synced_route=ALONE, _has_data=True)
 
     @contextlib.contextmanager
     def sync_context(
@@ -97,7 +102,7 @@ class JointSync(Metric):
 
     def reset(self) -> None:
         """Return every state to its default."""
-        self.unsync(self._is_synced and self._cache is not None)
+        self.unsync(self._is_synced)
         super().reset()
 
     def _finish_states(self, joined: Joined) -> dict[str, Any]:

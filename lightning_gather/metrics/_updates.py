@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_gather.collectives._assembly import join
 from lightning_gather.collectives._structure import MAX_DEPTH, Rows, put_together, take_apart
+from lightning_gather.metrics._parcels import are_alike
 
 SHAPE_HINT = "; wrap samples of different sizes in Rows"
 
@@ -30,8 +31,7 @@ def _join_alike(items: Sequence[Any], depth: int) -> Any:
     if len(set(map(type, items))) > 1 or depth > MAX_DEPTH:
         raise _NotAlikeError
     if type(first) is Tensor:
-        kinds = {(x.dtype, x.device, x.layout, x.ndim, x.shape[1:]) for x in items}
-        if len(kinds) > 1 or first.layout != torch.strided:
+        if any(x.layout != torch.strided or x.is_nested for x in items) or not are_alike(items):
             raise _NotAlikeError
         return torch.cat(list(items)) if first.ndim else torch.stack(list(items))
     if type(first) is Rows:

@@ -1,54 +1,20 @@
 import copy
-import pickle
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torchmetrics import MetricCollection
+from torchmetrics import MetricCollection, SumMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gather import GatherMismatchError, Rows, all_gather
-from lightning_gather.metrics import GatherMetric
+from lightning_gather.collectives._assembly import join
+from lightning_gather.metrics import GatherMetric, fuse_sync
+from lightning_gather.metrics._updates import join_updates
 from tests.checks import assert_same, error_of, recorded_calls, the_same_error
-
-
-class Echo(GatherMetric):
-    """Returns its gather states as `compute` sees them."""
-
-    fails = False
-
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.add_gather_state("ids", persistent=True)
-        self.add_gather_state("details", persistent=True)
-
-    def update(self, ids, details):
-        self.ids.append(ids)
-        if details == "refused":
-            raise ValueError("refused")
-        self.details.append(details)
-
-    def compute(self):
-        if self.fails:
-            raise ZeroDivisionError
-        return {"ids": self.ids, "details": self.details}
-
-
-class QuickEcho(Echo):
-    full_state_update = False
-
-
-def batch(*ids):
-    details = {"name": [f"n{i}" for i in ids], "boxes": Rows(torch.ones(i + 2, 2) for i in ids)}
-    return {"ids": torch.tensor(ids, dtype=torch.int32), "details": details}
-
-
-def updated(updates, cls=Echo, **options):
-    metric = cls(**options)
-    for ids in updates:
-        metric.update(**batch(*ids))
-    return metric
+from tests.metrics.echo import Echo, QuickEcho, batch, updated
 
 
 def compute_own(by_rank, **options):
@@ -169,15 +135,6 @@ def test_failures_reach_every_rank_and_keep_the_states(ranks, fault, kind, words
     assert words in the_same_error(ranks.run(fail_to_compute, fault), kind)
 
 
-@pytest.mark.parametrize("cls", [Echo, QuickEcho])
-def test_forward_returns_the_batch_and_accumulates(cls):
-    metric = updated([(0, 1)], cls)
-    first = metric.ids[0]
-    assert_same(metric(**batch(2, 3)), batch(2, 3))
-    assert metric.ids[0] is first  # earlier updates are not cloned
-    assert_same(metric.compute(), batch(0, 1, 2, 3))
-
-
 def forward_own(sync):
     metric = QuickEcho(dist_sync_on_step=sync)
     return metric(**batch(2 * dist.get_rank(), 2 * dist.get_rank() + 1)), metric.compute()
@@ -189,50 +146,44 @@ def test_forward_communicates_only_on_request(ranks, sync):
     assert_same(ranks.run(forward_own, sync)[1], (whole if sync else batch(2, 3), whole))
 
 
-@pytest.mark.parametrize("cls", [Echo, QuickEcho])
-def test_a_failure_loses_nothing(cls):
-    metric = updated([(0, 1)], cls)
-    for call in (metric.update, metric):
-        with pytest.raises(ValueError, match="refused"):
-            call(torch.ones(1), "refused")
-    metric.fails = True
-    for call in (metric.compute, lambda: metric(**batch(9))):
-        with pytest.raises(ZeroDivisionError):
-            call()
-    metric.fails = False
-    metric.update(**batch(2))
-    assert_same(metric.compute(), batch(0, 1, 2))
+def compute_collection():
+    rank = dist.get_rank()
+    members = {"echo": Echo(), "twin": Echo(), "mixed": Mixed(), "stock": SumMetric()}
+    collection = fuse_sync(MetricCollection(members))
+    if rank:
+        collection.update(value=1.0, values=torch.ones(2), **batch(rank))
+    with recorded_calls() as calls:
+        result = collection.compute()
+    return result["twin_details"], result["mixed"][1], result["stock"], len(calls)
 
 
-def test_states_leave_the_graph():
-    metric = Echo(compute_on_cpu=True)
-    metric.update([1], {"x": Rows([torch.ones(2, requires_grad=True) * 2])})
-    assert not metric.details[0]["x"][0].requires_grad
+def test_a_fused_collection_takes_gather_states_along(ranks):
+    expected = batch(1, 2)["details"], torch.tensor(4.0).double(), torch.tensor(2.0), 1
+    assert_same(ranks.run(compute_collection), [expected] * 3)
 
 
-def test_it_behaves_as_any_metric():
-    metric = updated([(0, 1)], QuickEcho)
-    restored = QuickEcho()
-    restored.load_state_dict(metric.state_dict())
-    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric)), restored):
-        twin.merge_state(updated([(2,)], QuickEcho))
-        assert_same(twin.compute(), batch(2, 0, 1))
-    assert metric in set(torch.nn.Sequential(metric).modules())
-    assert_same(metric.half().compute(), batch(0, 1))
-    assert metric.to("meta").details[0]["boxes"][1].is_meta
-    metric.reset()
-    assert metric.metric_state == {"ids": [], "details": []}
+def random_updates(seed):
+    choice = random.Random(seed)
+    leaves = [
+        lambda n: torch.rand(n, 2),
+        lambda n: torch.rand(()),
+        lambda n: np.arange(n),
+        lambda n: ["x"] * n,
+        lambda n: ("y",) * n,
+        lambda n: Rows([torch.rand(n)] * n),
+        lambda n: n,
+        lambda n: torch.rand(n) if n else choice.choice([None, [], torch.empty(0, 5)]),
+    ]
+    first, second = choice.choices(leaves, k=2)
+    layouts = [
+        first,
+        lambda n: {"a": first(n), "b": (second(n), torch.ones(n))},
+        lambda n: dict(choice.sample([("a", first(n)), ("b", second(n))], 2)),
+    ]
+    layout = choice.choice(layouts)
+    return [layout(choice.randrange(3)) for _ in range(choice.randint(1, 4))]
 
 
-def test_manual_sync_and_reset():
-    metric = updated([(0, 1)])
-    metric.sync()
-    assert_same(metric.ids, batch(0, 1)["ids"])
-    metric.reset()
-    assert metric.ids == []
-
-
-def test_a_collection():
-    collection = MetricCollection({"echo": Echo(), "mixed": Mixed()})
-    collection.update(values=torch.ones(2), **batch(0, 1))
-    assert collection.compute()["details"]["name"] == ["n0", "n1"]
+def test_the_quick_join_equals_the_planner():
+    for items in map(random_updates, range(300)):
+        assert_same(join_updates(items, "", "x"), join(items, call="", root="x", noun="update"))

@@ -77,13 +77,23 @@ def own_rows(rows, split):
     return rows[start : start + split[dist.get_rank()]]
 
 
+class _Call(str):
+    """A function's name, with the size of its largest tensor as ``nbytes``."""
+
+    @classmethod
+    def of(cls, name, args):
+        call = cls(name)
+        call.nbytes = max((each.nbytes for each in args if torch.is_tensor(each)), default=0)
+        return call
+
+
 @contextlib.contextmanager
 def recorded_calls():
     """Record the names of torch's communication functions as they really run."""
     calls = []
 
     def spy(name, function):
-        return lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs)
+        return lambda *args, **kwargs: calls.append(_Call.of(name, args)) or function(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for name in _COMMUNICATION:

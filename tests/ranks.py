@@ -34,7 +34,10 @@ class RankPool:
         self._stores = 0
 
     def run(self, task, *args, world=3, world_backend="gloo", dying=None, **kwargs):
-        """``dying`` is a rank whose process the task ends. Its result is None."""
+        """With ``world_backend=None`` there is no process group.
+
+        ``dying`` is a rank whose process the task ends. Its result is None.
+        """
         while len(self._workers) < max(world, self._size):
             ours, theirs = self._context.Pipe()
             # Not a daemon, so that a rank may start DataLoader workers.
@@ -98,7 +101,7 @@ def _serve(pipe):
 def _join(rank, world, backend, store):
     if dist.is_initialized():
         dist.destroy_process_group()
-    if rank < world:
+    if rank < world and backend is not None:
         dist.init_process_group(backend, store, GROUP_TIMEOUT, world, rank)
 
 

@@ -87,6 +87,7 @@ def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
     return dist_gather_nograd(single_node_output)
 
 
+@torch.compiler.disable
 def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
     """The rows of all ranks, detached, joined or as a list. One process gets ``data`` itself."""
 
@@ -100,12 +101,14 @@ def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
     return checked() if route.size == 1 else exchange(route, call, checked, options)
 
 
+@torch.compiler.disable
 def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
     """Each rank's numpy array, of any shapes, with the dtype kept."""
     options = Options(concat=False, root="input_array")
     return exchange(find_route(), "gather_tensors", lambda: np.asarray(input_array), options)
 
 
+@torch.compiler.disable
 def gather_tensors_batch(
     input_array: ArrayLike, part_size: int = 100, ret_rank: int = -1
 ) -> list[NDArray[Any]] | None:
@@ -139,6 +142,7 @@ class _Finished:
         return True
 
 
+@torch.compiler.disable
 def all_gather_multigpu(
     output_tensor_lists: Sequence[Sequence[Tensor]],
     input_tensor_list: Sequence[Tensor],

@@ -78,9 +78,9 @@ def _exchange_headers(
     riding = fuse(payload, _CPU).numpy().tobytes() if rides else b""
     own = _frames.encode_frame(next(_tickets), note, riding, size)
     with communicating(short_name(call)):
-        received = gather_equal(channel, wrap_bytes(own)).cpu().numpy()
+        received = gather_equal(channel, wrap_bytes(own)).cpu().numpy().data.cast("B")
     try:
-        frames = [_frames.decode_frame(row.data) for row in received]
+        frames = [_frames.decode_frame(received[at : at + size]) for at in range(0, len(received), size)]
         bodies = _complete_bodies(channel, call, note, frames)
         opened = [frame.split(body) for frame, body in zip(frames, bodies, strict=True)]
     except ValueError as error:

@@ -35,7 +35,7 @@ def fuse(sources: Sequence[Tensor], device: torch.device) -> Tensor:
 def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
     """Deal the bytes of ``fused`` to ``sinks``."""
     sizes, device = [sink.nbytes for sink in sinks], fused.device
-    if len(sinks) > 1 and all(sink.ndim == 1 and sink.device == device for sink in sinks):
+    if sinks and all(sink.ndim == 1 and sink.device == device for sink in sinks):
         torch.split_with_sizes_copy(fused, sizes, out=list(sinks))  # one kernel on a GPU
         return
     for sink, piece in zip(sinks, fused.split_with_sizes(sizes), strict=True):

@@ -35,7 +35,6 @@ class Options(NamedTuple):
     shape_hint: str = ""
 
 
-@torch.compiler.disable
 def exchange(route: Route, call: str, produce: Callable[[], Any], options: Options) -> Any:
     """Gather what ``produce`` returns. Every rank of ``route`` must call this.
 

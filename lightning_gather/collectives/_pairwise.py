@@ -11,6 +11,8 @@ from lightning_gather.collectives import _fused
 from lightning_gather.collectives._bytes import count_bytes, fuse, is_flat_on, unfuse
 from lightning_gather.collectives._routing import Channel
 
+# Up to this many bytes sent, one all-to-all beats a message to each peer, for all its copies.
+_ONE_CALL_BYTES = 2**21
 # From this size a tensor is a message of its own: that costs less than copying it twice.
 _OWN_MESSAGE_BYTES = 2**17
 # Up to this many bytes received, a sum is a gather and a local sum, not a ring.
@@ -38,7 +40,52 @@ def exchange_blocks(
     is_chunk: bool,
 ) -> None:
     """A large block that is contiguous in the result lands straight in it."""
+    if dst is None:
+        sizes = [count_bytes(each) for each in sinks]
+        if max(sizes) * (len(sizes) - 1) <= _ONE_CALL_BYTES:
+            return _exchange_in_one_call(channel, fuse(sources, channel.device), sinks, sizes)
+    return _exchange_messages(channel, sources, sinks, dst, is_chunk)
 
+
+def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+    """gloo's reduce-scatter would send as much as an all-reduce."""
+    size, own = len(sizes), sizes[channel.rank]
+    shares = flat.new_empty(size, own)
+    dist.all_to_all_single(shares.view(-1), flat, [own] * size, list(sizes), group=channel.group)
+    return shares.sum(0)
+
+
+def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
+    if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
+        return _fused.reduce_everywhere(channel, flat, maximum)
+    every = gather_equal(channel, flat)
+    return every.amax(0) if maximum else every.sum(0)
+
+
+def _exchange_in_one_call(
+    channel: Channel, own: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int]
+) -> None:
+    peers = [peer for peer in range(len(sinks)) if peer != channel.rank]
+    theirs = [sink for peer in peers for sink in sinks[peer]]
+    expected, sent = list(sizes), [len(own)] * len(sizes)
+    expected[channel.rank] = sent[channel.rank] = 0
+    is_direct = is_flat_on(channel.device, theirs)
+    received = theirs[0] if is_direct else own.new_empty(sum(expected))
+    copies = own if len(peers) == 1 else own.repeat(len(peers))
+    work: Any = dist.all_to_all_single(received, copies, expected, sent, channel.group, True)
+    unfuse(own, sinks[channel.rank])
+    work.wait()
+    if not is_direct:
+        unfuse(received, theirs)
+
+
+def _exchange_messages(
+    channel: Channel,
+    sources: Sequence[Tensor],
+    sinks: Sequence[Sequence[Tensor]],
+    dst: int | None,
+    is_chunk: bool,
+) -> None:
     def messages(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         # The two ends of a chunk may see it as different numbers of views.
         return list(filter(None, [tensors] if is_chunk else _by_size(tensors)))
@@ -65,21 +112,6 @@ def exchange_blocks(
         work.wait()
     for buffer, message in staged:
         unfuse(buffer, message)
-
-
-def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor:
-    """gloo's reduce-scatter would send as much as an all-reduce."""
-    size, own = len(sizes), sizes[channel.rank]
-    shares = flat.new_empty(size, own)
-    dist.all_to_all_single(shares.view(-1), flat, [own] * size, list(sizes), group=channel.group)
-    return shares.sum(0)
-
-
-def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
-    if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
-        return _fused.reduce_everywhere(channel, flat, maximum)
-    every = gather_equal(channel, flat)
-    return every.amax(0) if maximum else every.sum(0)
 
 
 def _gather_by_doubling(channel: Channel, flat: Tensor) -> Tensor:

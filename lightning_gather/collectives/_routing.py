@@ -1,9 +1,10 @@
 """Which process group and which device carry which data."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -56,7 +57,16 @@ class Route:
         return torch.device(device_type)
 
 
+class _Description(NamedTuple):
+    rank: int
+    ranks: tuple[int, ...]
+    backends: dict[str, str]  # by device type
+
+
 ALONE = Route()
+_CPU = torch.device("cpu")
+# Not whole routes, which would keep a destroyed group alive.
+_descriptions: weakref.WeakKeyDictionary[ProcessGroup, _Description] = weakref.WeakKeyDictionary()
 _installed: tuple[ProcessGroup, Route] | None = None
 
 
@@ -94,7 +104,7 @@ def world_device() -> torch.device | None:
     """The device whose tensors torch's own collectives take in the default group."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    backends = _backends(dist.group.WORLD).values()  # type: ignore[arg-type]
+    backends = _describe(dist.group.WORLD).backends.values()  # type: ignore[arg-type]
     if "nccl" in backends and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if "gloo" in backends else None
@@ -134,11 +144,10 @@ def install_route(
 def _make_route(
     host_group: ProcessGroup, device_group: ProcessGroup, own_device: torch.device | None
 ) -> Route:
-    rank, ranks = device_group.rank(), tuple(dist.get_process_group_ranks(device_group))
+    rank, ranks, backends = _describe(device_group)
     host = accelerator = None
-    if backend := _backends(host_group).get("cpu"):
-        host = Channel(host_group, torch.device("cpu"), rank, ranks, pairwise=backend == "gloo")
-    backends = _backends(device_group)
+    if backend := _describe(host_group).backends.get("cpu"):
+        host = Channel(host_group, _CPU, rank, ranks, pairwise=backend == "gloo")
     # gloo lists CUDA too, but only by copying through the host.
     native = [kind for kind, backend in backends.items() if backend != backends.get("cpu")]
     if native:
@@ -154,7 +163,11 @@ def _not_a_group(given: object) -> ValueError:
     )
 
 
-def _backends(group: ProcessGroup) -> dict[str, str]:
-    """Backends by device type. ``get_backend`` only echoes how the group was asked for."""
-    entries = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
-    return {device_type: backend for device_type, _, backend in entries}
+def _describe(group: ProcessGroup) -> _Description:
+    if (known := _descriptions.get(group)) is None:
+        # `get_backend` only echoes how the group was asked for.
+        entries = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+        backends = {device_type: backend for device_type, _, backend in entries}
+        ranks = tuple(dist.get_process_group_ranks(group))
+        known = _descriptions[group] = _Description(group.rank(), ranks, backends)
+    return known

@@ -43,7 +43,7 @@ def gather_both_ways(backend):
 
 
 def test_it_gives_what_the_checked_gather_gives_with_no_header(ranks):
-    assert ranks.run(gather_both_ways, "gloo") == [["isend"] * 2] * 3
+    assert ranks.run(gather_both_ways, "gloo") == [["all_to_all_single"]] * 3
     assert [len(calls) for calls in ranks.run(gather_both_ways, "nccl")] == [1] * 3
 
 

@@ -195,4 +195,5 @@ def test_number_of_collectives(ranks, leaves, count, collectives):
 def test_gloo_sends_many_small_leaves_as_one_message_to_each_peer(ranks):
     header = ["all_to_all_single"]
     sends = [*header, "isend", "isend"]
-    assert ranks.run(calls_of_gather, 32, 100, "gloo") == [header, sends, sends]
+    assert ranks.run(calls_of_gather, 32, 100, "gloo") == [header * 2] * 3
+    assert ranks.run(calls_of_gather, 32, 5000, "gloo") == [header, sends, sends]

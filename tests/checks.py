@@ -93,7 +93,9 @@ def recorded_calls():
     calls = []
 
     def spy(name, function):
-        return lambda *args, **kwargs: calls.append(_Call.of(name, args)) or function(*args, **kwargs)
+        return lambda *args, **kwargs: (
+            calls.append(_Call.of(name, args)) or function(*args, **kwargs)
+        )
 
     with contextlib.ExitStack() as stack:
         for name in _COMMUNICATION:

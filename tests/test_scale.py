@@ -58,7 +58,9 @@ def test_64_ranks_give_the_answer_of_one_process(ranks, backend):
     a, b = (torch.randn(sum(SPLIT), 24, dtype=torch.float64, requires_grad=True) for _ in "ab")
     logits = 10 * torch.nn.functional.normalize(a) @ torch.nn.functional.normalize(b).T
     expected = -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().mean() / 2
-    (by_rank,) = ranks.run(in_threads, backend, gather_and_score, a.data, b.data, world=1, world_backend=None)
+    (by_rank,) = ranks.run(
+        in_threads, backend, gather_and_score, a.data, b.data, world=1, world_backend=None
+    )
     losses, *gradients = zip(*by_rank, strict=True)
     assert_close(torch.stack(losses), expected.detach().expand(THREADS))
     for actual, wanted in zip(gradients, torch.autograd.grad(expected, (a, b)), strict=True):

@@ -13,6 +13,7 @@ from lightning_gather.collectives._errors import (
     PEER_ERRORS,
     GatherMismatchError,
     contrast,
+    describe_failure,
     name_sources,
     shorten,
 )
@@ -47,8 +48,7 @@ def agree(
         return Agreement((statement,), [memoryview(b"")], 0)
     failure_type = ""
     if failure is not None:
-        failure_type = type(failure).__name__
-        text = str(failure) if failure_type in PEER_ERRORS else f"{failure_type}: {failure}"
+        failure_type, text = describe_failure(failure)
         statement, payload = text.encode(errors="replace"), ()
     note = b"\0".join((call.encode(errors="replace"), failure_type.encode(), statement))
     notes, payloads, ticket = _exchange_headers(route.header_channel, call, note, payload)
@@ -80,7 +80,9 @@ def _exchange_headers(
     with communicating(short_name(call)):
         received = gather_equal(channel, wrap_bytes(own)).cpu().numpy().data.cast("B")
     try:
-        frames = [_frames.decode_frame(received[at : at + size]) for at in range(0, len(received), size)]
+        frames = [
+            _frames.decode_frame(received[at : at + size]) for at in range(0, len(received), size)
+        ]
         bodies = _complete_bodies(channel, call, note, frames)
         opened = [frame.split(body) for frame, body in zip(frames, bodies, strict=True)]
     except ValueError as error:

@@ -43,14 +43,14 @@ class Assembly:
                 pour(block.detach() if block.requires_grad else block, sink)
 
     def finish(self, allow_pickle: bool = False) -> Any:
-        def build(node: Node) -> Any:
-            if isinstance(node, Branch):
-                return put_together(node, [build(child) for child in node.children])
-            if node is None:
-                return None
-            return _finish_leaf(self.plan.outputs[node], self.buffers[node], allow_pickle)
+        return self._build(self.plan.tree, allow_pickle)
 
-        return build(self.plan.tree)
+    def _build(self, node: Node, allow_pickle: bool) -> Any:
+        if isinstance(node, Branch):
+            return put_together(node, [self._build(child, allow_pickle) for child in node.children])
+        if node is None:
+            return None
+        return _finish_leaf(self.plan.outputs[node], self.buffers[node], allow_pickle)
 
 
 def join(items: Sequence[Any], *, call: str, root: str, noun: str, shape_hint: str = "") -> Any:

@@ -20,11 +20,28 @@ class _PeerTypeError(GatherMismatchError, TypeError):
     """Some ranks passed a bad type."""
 
 
+class _PeerOSError(GatherMismatchError, OSError):
+    """Some ranks failed at a file."""
+
+
+class _PeerImportError(GatherMismatchError, ImportError):
+    """Some ranks lack a package."""
+
+
 # An `except ValueError` that works on one process also works when only some ranks fail.
 PEER_ERRORS: dict[str, type[GatherMismatchError]] = {
     "ValueError": _PeerValueError,
     "TypeError": _PeerTypeError,
+    "OSError": _PeerOSError,
+    "ImportError": _PeerImportError,
 }
+
+
+def describe_failure(failure: Exception) -> tuple[str, str]:
+    """The kind under which peers raise a failure, and what they say of it."""
+    names = [cls.__name__ for cls in type(failure).__mro__]
+    kind = next((name for name in names if name in PEER_ERRORS), names[0])
+    return kind, str(failure) if names[0] in PEER_ERRORS else f"{names[0]}: {failure}"
 
 
 def name_sources(numbers: Sequence[int], noun: str = "rank") -> str:

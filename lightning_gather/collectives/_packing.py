@@ -30,55 +30,66 @@ class Schema(NamedTuple):
 
 def pack(data: Any, root: str, allow_pickle: bool = False) -> tuple[Schema, list[Tensor]]:
     """Describe ``data``, which errors call ``root``. Tensors are not copied."""
-    leaves: list[Leaf] = []
-    blocks: list[Tensor] = []
-    visited = 0
+    packer = _Packer(data, root, allow_pickle)
+    return Schema(packer.visit(data, root, 0), packer.leaves), packer.blocks
 
-    def visit(value: Any, path: str, depth: int) -> Node:
-        nonlocal visited
-        visited += 1
+
+def encode_schema(schema: Schema) -> bytes:
+    return json.dumps((_encode_node(schema.tree), schema.leaves)).encode()
+
+
+def decode_schema(encoded: bytes) -> Schema:
+    tree, leaves = json.loads(encoded)
+    return Schema(
+        _decode_node(tree),
+        [Leaf(kind, dtype, tuple(shape), *rest) for kind, dtype, shape, *rest in leaves],
+    )
+
+
+class _Packer:
+    """Not a recursive closure, whose cycle would hold the data until a garbage collection."""
+
+    def __init__(self, data: Any, root: str, allow_pickle: bool) -> None:
+        self.leaves: list[Leaf] = []
+        self.blocks: list[Tensor] = []
+        self._data, self._root, self._allow_pickle = data, root, allow_pickle
+        self._visited = 0
+
+    def visit(self, value: Any, path: str, depth: int) -> Node:
+        self._visited += 1
         # Containers that are shared many times over can make a small object endless to walk.
-        if visited == _COUNT_ALL_AT and _count_values(data, root, {}, 0) > MAX_VALUES:
-            raise ValueError(f"{root or 'The data'} holds more than {MAX_VALUES:,} values.")
+        if (
+            self._visited == _COUNT_ALL_AT
+            and _count_values(self._data, self._root, {}, 0) > MAX_VALUES
+        ):
+            raise ValueError(f"{self._root or 'The data'} holds more than {MAX_VALUES:,} values.")
         if value is None:
             return None
         branch = take_apart(value)
         if branch is None:
-            leaf, block = _encode_at(path, value, allow_pickle)
-            leaves.append(leaf)
-            blocks.append(block)
-            return len(leaves) - 1
+            leaf, block = _encode_at(path, value, self._allow_pickle)
+            self.leaves.append(leaf)
+            self.blocks.append(block)
+            return len(self.leaves) - 1
         check_depth(depth, path)
         _check_keys(branch, path)
         children = zip(branch.children, child_paths(path, branch), strict=True)
-        return branch._replace(children=[visit(*child, depth + 1) for child in children])
-
-    return Schema(visit(data, root, 0), leaves), blocks
+        return branch._replace(children=[self.visit(*child, depth + 1) for child in children])
 
 
-def encode_schema(schema: Schema) -> bytes:
-    def encode(node: Node) -> Any:
-        if not isinstance(node, Branch):
-            return node
-        keys = None if node.keys is None else encode_values(node.keys)
-        return node.kind, name_class(node.cls), keys, [encode(child) for child in node.children]
-
-    return json.dumps((encode(schema.tree), schema.leaves)).encode()
+def _encode_node(node: Node) -> Any:
+    if not isinstance(node, Branch):
+        return node
+    keys = None if node.keys is None else encode_values(node.keys)
+    return node.kind, name_class(node.cls), keys, list(map(_encode_node, node.children))
 
 
-def decode_schema(encoded: bytes) -> Schema:
-    def decode(node: Any) -> Node:
-        if not isinstance(node, list):
-            return node
-        kind, class_name, keys, children = node
-        keys = None if keys is None else decode_values(keys)
-        return Branch(kind, class_name, keys, [decode(child) for child in children])
-
-    tree, leaves = json.loads(encoded)
-    return Schema(
-        decode(tree),
-        [Leaf(kind, dtype, tuple(shape), *rest) for kind, dtype, shape, *rest in leaves],
-    )
+def _decode_node(node: Any) -> Node:
+    if not isinstance(node, list):
+        return node
+    kind, class_name, keys, children = node
+    keys = None if keys is None else decode_values(keys)
+    return Branch(kind, class_name, keys, list(map(_decode_node, children)))
 
 
 def _encode_at(path: str, value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:

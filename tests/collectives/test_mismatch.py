@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import GatherLayer, GatherMismatchError, Rows, all_gather, gather
+from lightning_gather.collectives._agreement import agree
+from lightning_gather.collectives._routing import find_route
 from tests.checks import error_of, the_same_error
 
 
@@ -79,6 +81,23 @@ def test_data_that_one_rank_cannot_pack(ranks):
     message = the_same_error(errors, GatherMismatchError)
     assert message.startswith('all_gather failed on rank 1: data["a"] cannot be gathered: a set')
     assert all(isinstance(error, TypeError) for error in errors)
+
+
+def fail_on_one_rank(failure):
+    return error_of(agree, find_route(), "call", failure=failure if dist.get_rank() == 1 else None)
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "words"),
+    [
+        (PermissionError("no"), OSError, "PermissionError: no"),
+        (ImportError("no"), ImportError, "no"),
+        (KeyError(1), GatherMismatchError, "KeyError: 1"),
+    ],
+)
+def test_peers_raise_the_kind_of_error_that_one_process_would(ranks, failure, kind, words):
+    errors = ranks.run(fail_on_one_rank, failure)
+    assert the_same_error(errors, kind) == f"call failed on rank 1: {words}"
 
 
 def test_a_failure_on_every_rank_is_that_of_one_process(ranks):

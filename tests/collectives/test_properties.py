@@ -102,7 +102,12 @@ def check_seeds(seeds, backend):
             algorithms_of(backend),
             mock.patch.object(_frames, "frame_bytes", return_value=choose([512, 8192])),
             mock.patch.object(_fused, "_FREE_PADDING_BYTES", choose([0, 2**20])),
-            mock.patch.multiple(_pairwise, _OWN_MESSAGE_BYTES=500, _ONE_CALL_BYTES=choose([0, 2**21]), _ONE_STEP_RANKS=choose([1, 16])),
+            mock.patch.multiple(
+                _pairwise,
+                _OWN_MESSAGE_BYTES=500,
+                _ONE_CALL_BYTES=choose([0, 2**21]),
+                _ONE_STEP_RANKS=choose([1, 16]),
+            ),
         ):
             if dst is None:
                 result = all_gather(own, dim=dim, chunk_bytes=chunk_bytes)

@@ -1,5 +1,8 @@
 """What the algorithms cost: the calls that they make and the memory that they stage."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,6 +50,22 @@ def test_nccl_gathers_equal_ranks_straight_into_the_result(ranks):
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_gather_takes_no_memory_off_dst(ranks, backend):
     assert max(ranks.run(staged_mebibytes, (4, 1, 2), backend, function=gather)[1:]) < 0.1
+
+
+def is_freed_at_once():
+    own = own_block((1, 0, 1)).requires_grad_()
+    gc.disable()
+    try:
+        result = all_gather({"own": [own, 1]})["own"][0]
+        references = weakref.ref(own), weakref.ref(result)
+        del own, result
+        return [reference() is None for reference in references]
+    finally:
+        gc.enable()
+
+
+def test_no_reference_cycle_holds_the_input_or_the_result(ranks):
+    assert ranks.run(is_freed_at_once) == [[True, True]] * 3
 
 
 def chunked_on_one_rank():

@@ -48,8 +48,12 @@ class Lenient(Judge):
 
 
 def evaluate_own_shard(split):
-    loader = DataLoader(Stream(split).own(), 2)
-    return evaluate(loader, model=Lenient, use_distributed_sampler=False)[:2]
+    loader, outputs = DataLoader(Stream(split).own(), 2), GatherOutputs()
+    options = {"model": Lenient, "use_distributed_sampler": False}
+    result = evaluate(loader, **options)[:2]
+    assert evaluate(loader, callbacks=[outputs], **options)[:2] == result
+    assert outputs.result("test").tolist() == list(range(sum(split)))
+    return result
 
 
 def test_a_rank_whose_loader_has_length_zero_joins_in(ranks):

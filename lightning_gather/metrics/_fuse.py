@@ -172,8 +172,10 @@ def _give_base(module: Module, base: type) -> None:
 
 @functools.cache
 def _subclass(base: type, stock: type) -> type:
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (base, stock), names | {"__doc__": stock.__doc__})
+    kept = ["__module__", "__qualname__", "__doc__"]
+    if stock.__setattr__ is not Metric.__setattr__:
+        kept.append("__setattr__")  # JointSync's shortcut must not pass it by
+    return type(stock.__name__, (base, stock), {name: getattr(stock, name) for name in kept})
 
 
 def _blank(base: type, stock: type) -> Any:

@@ -16,7 +16,8 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from lightning_gather.collectives._routing import ALONE, Route, find_route
 from lightning_gather.metrics._joining import Joined, Local, join_metrics
 
-_SETTING_TYPES = (bool, int, float, str, type(None))
+_FLAG_TYPES = (bool, int, type(None))
+_SETTING_TYPES = (*_FLAG_TYPES, float, str)
 
 
 class NoDataError(RuntimeError, ValueError):
@@ -105,6 +106,14 @@ class JointSync(Metric):
         self.unsync(self._is_synced)
         super().reset()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A module's search for parameters and submodules takes a third of a small metric's time.
+        own = self.__dict__
+        if name in own and (type(value) in _FLAG_TYPES or name in own.get("_defaults", ())):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _finish_states(self, joined: Joined) -> dict[str, Any]:
         """The states as ``compute`` is to see them."""
         return joined.states
@@ -163,10 +172,7 @@ class JointSync(Metric):
 
     def _set_states(self, states: Mapping[str, Any]) -> None:
         for name, value in states.items():
-            if name in vars(self):  # Module.__setattr__ would take most of a small sync's time
-                vars(self)[name] = value
-            else:
-                setattr(self, name, value)
+            setattr(self, name, value)
 
     def _call_name(self) -> str:
         return f"{type(self).__name__}.compute"

@@ -220,6 +220,20 @@ def test_merge_state_and_torchscript():
     assert torch.jit.script(fused).sum_value == 3
 
 
+class Rounding(SumMetric):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value.round() if name == "sum_value" else value)
+
+
+def test_attributes_are_set_as_before():
+    assert feed(fuse_sync(Rounding()), [(1.2,)]).compute() == 1
+    metric = fuse_sync(SumMetric())
+    metric.nan_strategy = torch.nn.Identity()
+    assert list(metric.children()) == [metric.nan_strategy]
+    with pytest.raises(RuntimeError, match="Can't change const"):
+        metric.higher_is_better = True
+
+
 def test_only_modules_are_taken():
     with pytest.raises(TypeError, match=r"must be a Metric.*but got a list"):
         fuse_sync([SumMetric()])

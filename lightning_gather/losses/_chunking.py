@@ -19,6 +19,7 @@ from lightning_gather.collectives._structure import (
     put_together,
     take_apart,
 )
+from lightning_gather.losses._internals import never_compiled
 from lightning_gather.losses._replay import modules_behind, run_and_replay
 
 Output = TypeVar("Output")
@@ -27,7 +28,7 @@ Output = TypeVar("Output")
 _COMMUNICATING = {"FSDPModule", "FullyShardedDataParallel", "SyncBatchNorm"}
 
 
-@torch.compiler.disable
+@never_compiled
 def chunked_forward(
     encoder: Callable[..., Output],
     /,

@@ -17,6 +17,7 @@ from lightning_gather.losses._inputs import (
     checked_pairs,
     checked_vectors,
 )
+from lightning_gather.losses._internals import never_compiled
 from lightning_gather.losses._keys import Keys, keys_of
 from lightning_gather.losses._share import Settings, Share
 from lightning_gather.losses._sigmoid import paired_sigmoid
@@ -24,7 +25,7 @@ from lightning_gather.losses._softmax import labelled_softmax, paired_softmax
 from lightning_gather.losses._tiles._choice import Impl
 
 
-@torch.compiler.disable
+@never_compiled
 def clip_loss(
     a: Tensor,
     b: Tensor,
@@ -74,7 +75,7 @@ def clip_loss(
     )
 
 
-@torch.compiler.disable
+@never_compiled
 def siglip_loss(
     a: Tensor,
     b: Tensor,
@@ -106,7 +107,7 @@ def siglip_loss(
     return evaluate("siglip_loss", describe, core, settings, group)
 
 
-@torch.compiler.disable
+@never_compiled
 def info_nce_loss(
     queries: Tensor,
     documents: Tensor,
@@ -160,7 +161,7 @@ def info_nce_loss(
     )
 
 
-@torch.compiler.disable
+@never_compiled
 def nt_xent_loss(
     view1: Tensor,
     view2: Tensor,
@@ -195,7 +196,7 @@ def nt_xent_loss(
     return evaluate("nt_xent_loss", describe, core, Settings(logit_scale, normalize, impl), group)
 
 
-@torch.compiler.disable
+@never_compiled
 def supcon_loss(
     features: Tensor,
     labels: Tensor,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_gather.losses._internals import count_writes
+
 _Buffers = dict[tuple[nn.Module, str], Tensor]
 _SEARCH_DEPTH = 3
+_MOST_ITEMS = 16
 
 
 def modules_behind(encoder: Any, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
@@ -29,6 +33,9 @@ def modules_behind(encoder: Any, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
         for cell in encoder.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable that has no value yet
                 held.append(cell.cell_contents)
+    elif isinstance(encoder, list | tuple | dict):  # of towers, perhaps, but not a whole data set
+        items = encoder.values() if isinstance(encoder, dict) else encoder
+        held = list(itertools.islice(items, _MOST_ITEMS))
     elif not (inspect.ismodule(encoder) or inspect.isclass(encoder)):
         held = list(getattr(encoder, "__dict__", {}).values())
     found = (module for value in held if depth for module in modules_behind(value, depth - 1))
@@ -66,7 +73,7 @@ def run_and_replay(
 def _noting_changes(modules: Sequence[nn.Module]) -> Iterator[_Buffers]:
     """Fill a dict with the former values of the buffers that change in the block."""
     before = [
-        (module, name, buffer, _version(buffer), buffer.detach().clone())
+        (module, name, buffer, count_writes(buffer), buffer.detach().clone())
         for module in modules
         for name, buffer in module.named_buffers(recurse=False)
         if not (nn.parameter.is_lazy(buffer) or buffer.is_inference())
@@ -76,7 +83,7 @@ def _noting_changes(modules: Sequence[nn.Module]) -> Iterator[_Buffers]:
     for module, name, buffer, version, value in before:
         # The normalisation kernels write their statistics without counting a version.
         tracks = module.training and getattr(module, "track_running_stats", False)
-        if tracks or getattr(module, name) is not buffer or _version(buffer) != version:
+        if tracks or getattr(module, name) is not buffer or count_writes(buffer) != version:
             changed[module, name] = value
 
 
@@ -101,8 +108,3 @@ def _uncached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
-
-
-def _version(tensor: Tensor) -> int:
-    """Counts the writes to a tensor, so finding them needs no wait for the device."""
-    return tensor._version

@@ -157,12 +157,12 @@ class WideProducts(TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.__name__ != "addmm.dtype_out":
+        if function.__name__ not in ("mm.dtype", "mm.dtype_out"):
             return function(*args, **(kwargs or {}))
-        start, left, right, dtype = args
-        assert left.dtype == right.dtype != dtype == start.dtype == torch.float32
+        left, right, dtype = args
+        assert left.dtype == right.dtype != dtype == torch.float32
         self.used += 1
-        return torch.addmm(start, left.float(), right.float(), **kwargs)
+        return torch.mm(left.float(), right.float(), **(kwargs or {}))
 
 
 def _is_float(value):

@@ -26,10 +26,10 @@ def outcome(model, output):
 
 class Wrapper:
     def __init__(self, model):
-        self.model = model
+        self.towers = {"left": model}
 
     def __call__(self, batch):
-        return self.model(batch)
+        return self.towers["left"](batch)
 
 
 @pytest.mark.parametrize(

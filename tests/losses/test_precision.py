@@ -22,7 +22,7 @@ from tests.losses.cases import (
 every_loss = pytest.mark.parametrize("loss", LOSSES)
 every_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 needs_out_dtype = pytest.mark.skipif(
-    "dtype_out" not in torch.ops.aten.addmm.overloads(), reason="addmm has no out_dtype"
+    "dtype_out" not in torch.ops.aten.mm.overloads(), reason="mm has no out_dtype"
 )
 
 
@@ -70,7 +70,7 @@ def check_half(actual, exact, dtype):
     errors = relative_errors(actual, exact)
     assert errors.pop("loss") < 1e-4
     errors["logit_scale"] /= 4  # a sum whose terms cancel
-    assert max(errors.values()) < torch.finfo(dtype).eps, errors
+    assert all(error < torch.finfo(dtype).eps for error in errors.values()), errors
 
 
 @needs_out_dtype

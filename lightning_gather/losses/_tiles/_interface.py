@@ -59,9 +59,15 @@ class Pairs(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """Contiguous products, which a kernel may overwrite.
+
+    They hold the scale, but not the bias. Those of half-precision values lack the scale too, and
+    both factors.
+    """
+
     rows: slice
     columns: slice
-    products: Tensor  # contiguous and scaled, without factors or bias; kernels may overwrite it
+    products: Tensor
     is_kept: bool = False  # ``products`` is as ``softmax_sums`` left it
 
 
@@ -74,7 +80,6 @@ class Sums(NamedTuple):
 class Tiling(NamedTuple):
     side: int  # of a square tile; one with fewer rows is wider
     kept_bytes: int  # tiles up to this size in all are kept for the gradient, not computed again
-    kept_per_column_byte: int = 0  # or this many times the size of the columns, if that is more
 
 
 class Kernels(Protocol):

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from lightning_gather.losses._tiles._interface import HALF_GAIN, Logits, Pairs, Sums, Tile, Tiling
 
-# A tile stays in a core's cache. Wide vectors make a product dear, so more tiles are kept.
-CPU_TILING = Tiling(side=512, kept_bytes=64 * 2**20, kept_per_column_byte=12)
+CPU_TILING = Tiling(side=512, kept_bytes=128 * 2**20)  # a tile stays in a core's cache
+WIDE_CPU_TILING = Tiling(side=512, kept_bytes=256 * 2**20)  # a dearer product is worth more memory
 GPU_TILING = Tiling(side=4096, kept_bytes=512 * 2**20)  # a tile outlasts its kernel launches
 
+_WIDE_FROM = 256
 _LN_2 = math.log(2)
 _LINEAR_FROM = 64  # from this logit on, log2(1 + 2**logit) is the logit, in float64 too
 
@@ -22,7 +23,8 @@ class TorchKernels:
     def __init__(self, logits: Logits, pairs: Pairs) -> None:
         self._logits, self._pairs = logits, pairs
         self._on_cpu = logits.rows.values.is_cpu
-        self.tiling = CPU_TILING if self._on_cpu else GPU_TILING
+        cpu_tiling = WIDE_CPU_TILING if logits.rows.values.shape[1] >= _WIDE_FROM else CPU_TILING
+        self.tiling = cpu_tiling if self._on_cpu else GPU_TILING
         self._shift = _common_shift(logits)
         self._hidden_logit = torch.finfo(logits.rows.dtype).min / 8  # finite: it may be a maximum
         self._spares: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -95,10 +97,7 @@ class TorchKernels:
         if self._shift is not None:
             log_sums = tile.products.sum(dim).log2_()
             return log_sums.add_(self._shift) if self._shift else log_sums
-        # Not `logsumexp`: a CPU's `exp` is thirty times slower where it underflows.
-        largest = tile.products.amax(dim, keepdim=True)
-        shifted = torch.sub(tile.products, largest, out=self._spare(tile))
-        return shifted.exp2_().sum(dim).log2_().add_(largest.view(-1))
+        return log_sum(tile.products, dim, self._spare(tile))
 
     def _hide(self, tile: Tile) -> None:
         if self._keys is None or self._pairs.keys_are_labels:
@@ -135,7 +134,8 @@ class TorchKernels:
         by_row, by_column = self._logits.rows.factors, self._logits.columns.factors
         if by_row is None or by_column is None:
             return tile.products
-        return tile.products.mul_(by_row[tile.rows, None]).mul_(by_column[tile.columns])
+        by_row = by_row[tile.rows, None] * self._logits.scale
+        return tile.products.mul_(by_row).mul_(by_column[tile.columns])
 
     def _as_operand(self, tile: Tile) -> Tensor:
         (values, by_row), by_column = self._logits.rows, self._logits.columns.factors
@@ -151,6 +151,12 @@ class TorchKernels:
         if key not in self._spares or len(self._spares[key]) < like.numel():
             self._spares[key] = like.new_empty(like.numel(), dtype=key[1])
         return self._spares[key][: like.numel()].view_as(like)
+
+
+def log_sum(logits: Tensor, dim: int, spare: Tensor) -> Tensor:
+    """``logsumexp`` in base 2. A CPU's ``exp``, unlike ``exp2``, crawls where it underflows."""
+    largest = logits.amax(dim, keepdim=True)
+    return torch.sub(logits, largest, out=spare).exp2_().sum(dim).log2_().add_(largest.view(-1))
 
 
 def _common_shift(logits: Logits) -> float | None:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gather.losses._tiles._interface import HALF_GAIN, Kernels, Logits, Pairs, Sums, Tile
-from lightning_gather.losses._tiles._products import multiply_into
+from lightning_gather.losses._tiles._products import add_product, write_product
 
 # Tiles start at multiples of this, so that a GPU's products get aligned operands.
 _ALIGNMENT = 64
+_HUGE_PAGES_FROM = 2**22
 
 
 class Walk:
@@ -32,14 +34,13 @@ class Walk:
         self._row_gradient, self._column_gradient = row_gradient, column_gradient
         self._has_gradients = row_gradient is not None or column_gradient is not None
         self._rows, self._columns = logits.rows.values, logits.columns.values
-        side, kept_bytes, kept_per_column_byte = self._kernels.tiling
-        kept_bytes = max(kept_bytes, kept_per_column_byte * self._columns.nbytes)
+        side, kept_bytes = self._kernels.tiling
         self._room = kept_bytes // logits.rows.dtype.itemsize if self._has_gradients else 0
         self._height = max(1, min(side, len(self._rows)))
         if not pairs.both_ways and side // 8 <= self._room // len(self._columns) < self._height:
             self._height = max(1, self._room // len(self._columns))  # so that a strip is kept whole
         self._column_spans = _spans(slice(0, len(self._columns)), side * side // self._height)
-        self._scratch = self._new(self._height * self._column_spans[0].stop)
+        self._scratch: Tensor | None = None
         self._store: Tensor | None = None
         self._kept: dict[tuple[int, int], Tensor] = {}
 
@@ -81,7 +82,7 @@ class Walk:
     def _tiles(self, strip: slice, *, keep: bool = False) -> Iterator[Tile]:
         if keep and self._store is None:  # the first strip is the tallest
             needed = (strip.stop - strip.start) * len(self._columns)
-            self._store = self._new(min(self._room, needed))
+            self._store = self._new_store(min(self._room, needed))
         free = self._store if keep else None
         for rows in _spans(strip, self._height):
             for columns in self._column_spans:
@@ -94,21 +95,31 @@ class Walk:
                     products, free = free[:size].view(shape), free[size:]
                     self._kept[rows.start, columns.start] = products
                 else:
+                    if self._scratch is None:
+                        self._scratch = self._new(self._height * self._column_spans[0].stop)
                     products = self._scratch[:size].view(shape)
                 left, right = self._rows[rows], self._columns[columns].T
-                multiply_into(products, left, right, alpha=self._logits.scale, beta=0)
+                write_product(products, left, right, self._logits.scale)
                 yield Tile(rows, columns, products)
 
     def _add_gradients(self, tile: Tile, weights: Tensor) -> None:
-        alpha = 1 if self._logits.rows.factors is None else 1 / HALF_GAIN
+        scale = 1 if self._logits.rows.factors is None else 1 / HALF_GAIN
         if self._row_gradient is not None:
-            sink = self._row_gradient[tile.rows]
-            multiply_into(sink, weights, self._columns[tile.columns], alpha=alpha, beta=1)
+            add_product(self._row_gradient[tile.rows], weights, self._columns[tile.columns], scale)
         if self._column_gradient is not None and len(sink := self._column_gradient[tile.columns]):
-            multiply_into(sink, weights.T[: len(sink)], self._rows[tile.rows], alpha=alpha, beta=1)
+            add_product(sink, weights.T[: len(sink)], self._rows[tile.rows], scale)
 
     def _new(self, size: int) -> Tensor:
         return self._rows.new_empty(size, dtype=self._logits.rows.dtype)
+
+    def _new_store(self, size: int) -> Tensor:
+        dtype = self._logits.rows.dtype
+        if not self._rows.is_cpu or size * dtype.itemsize < _HUGE_PAGES_FROM:
+            return self._new(size)
+        # numpy asks for huge pages. Faulting in small ones can cost all that keeping saves.
+        raw = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % _ALIGNMENT
+        return torch.frombuffer(raw, dtype=dtype, count=size, offset=start)
 
 
 def _merge(log_sums: Tensor, more: Tensor) -> None:

@@ -1,0 +1,87 @@
+"""Compares the Triton kernels with the torch ones, in Triton's interpreter.
+
+It is a script, because Triton reads TRITON_INTERPRET when it is first imported. It forks two ranks,
+so that rows begin at an offset, and prints the number of cases that each has checked.
+"""
+
+import contextlib
+import multiprocessing
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from lightning_gather.losses._tiles import _triton_kernels
+from lightning_gather.losses._tiles._interface import Tiling
+from tests.losses.cases import (
+    LOSSES,
+    Case,
+    WideProducts,
+    arguments_for,
+    in_one_process,
+    own_part,
+    relative_errors,
+)
+from tests.ranks import GROUP_TIMEOUT
+
+BLOCKS = Tiling(side=192, kept_bytes=2**17)  # several blocks in a tile, and some tiles kept
+SLIVERS = Tiling(side=4, kept_bytes=100)
+
+
+def cases():
+    torch.manual_seed(0)
+    dtypes = [torch.float32]
+    if "dtype_out" in torch.ops.aten.mm.overloads():
+        dtypes += [torch.float16, torch.bfloat16]
+    for loss in LOSSES:
+        smoothing = {"label_smoothing": 0.1} if loss in ("clip_loss", "info_nce_loss") else {}
+        ids = {"ids": torch.randint(90, (201,)) * 2**50} if loss in LOSSES[:3] else {}
+        large = arguments_for(loss, 201, 19, noise=3, negatives=30, **smoothing, **ids)
+        yield Case(loss, large, (70, 131), (0, 30)).to(torch.float32), BLOCKS
+        for dtype in dtypes:
+            options = {"scale": 1e3} if dtype == torch.float32 else {"scale": 100.0}
+            if dtype == torch.float16:
+                options = {"scale": 2.0, "normalize": False} | smoothing
+            small = arguments_for(loss, 5, 3, noise=5, negatives=2, **options)
+            split = (0, 5) if dtype == torch.bfloat16 else (4, 1)
+            yield Case(loss, small, split, (1, 1)).to(dtype), SLIVERS
+
+
+def check_rank(rank, store):
+    dist.init_process_group("gloo", store, GROUP_TIMEOUT, 2, rank)
+    every_case = list(cases())
+    for case, tiling in every_case:
+        own = own_part(case)
+        vectors = next(iter(own.arguments.values()))
+        is_half = vectors.dtype != torch.float32
+        kernels = _triton_kernels.TritonKernels
+        with (
+            WideProducts() if is_half else contextlib.nullcontext(),
+            mock.patch.object(_triton_kernels, "TILING", tiling),
+            mock.patch.object(
+                kernels, "_launch", autospec=True, side_effect=kernels._launch
+            ) as spy,
+        ):
+            expected = in_one_process(own, impl="torch")
+            assert not spy.called
+            errors = relative_errors(in_one_process(own, impl="triton"), expected)
+        assert spy.called == bool(len(vectors))
+        assert errors["loss"] < 1e-5, (case.loss, errors)
+        allowed = 2 * torch.finfo(vectors.dtype).eps if is_half else 2e-4
+        assert all(error < allowed for error in errors.values()), (case.loss, vectors.dtype, errors)
+    dist.destroy_process_group()
+    print(f"checked {len(every_case)} cases", flush=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    import torch._dynamo  # once, and not on each rank
+
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=check_rank, args=(rank, sys.argv[1])) for rank in range(2)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    sys.exit(any(child.exitcode for child in children))

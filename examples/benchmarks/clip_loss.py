@@ -12,10 +12,8 @@ import torch.nn.functional as F
 
 from lightning_gather.losses import clip_loss
 
-try:
+with harness.peers():
     from open_clip.loss import ClipLoss
-except ImportError as error:
-    raise SystemExit(f'{error}. Install the peers: pip install ".[benchmarks]"') from error
 
 
 def compare(batch, width, scale, seconds):
@@ -35,15 +33,15 @@ def compare(batch, width, scale, seconds):
     for ours, theirs in zip(steps["ours"]()[:2], steps["peer"]()[:2], strict=True):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm(), "the gradients differ"
     memory = {name: harness.peak_growth(step) for name, step in steps.items()}
-    times = harness.time_in_turns(
-        steps | {"products": bare_products(len(a), batch, width)}, seconds
-    )
+    steps["products"] = bare_products(len(a), batch, width)
+    times = harness.time_in_turns(steps, seconds)
     return [
         f"{batch} x {width}",
         f"{times['ours']:.1f}",
         f"{times['peer']:.1f}",
         f"{times['peer'] / times['ours']:.2f}x",
         f"{times['products']:.1f}",
+        f"{times['ours'] / times['products']:.2f}",
         f"{memory['ours']:.0f}",
         f"{memory['peer']:.0f}",
     ]
@@ -62,19 +60,32 @@ def bare_products(rows, columns, width):
     return multiply
 
 
+def memory_of_one_step(batch, width, scale):
+    a, b = (torch.randn(batch // dist.get_world_size(), width, requires_grad=True) for _ in "ab")
+    clip_loss(a[:1], b[:1], scale).backward()  # what the first call loads is no part of a step
+    return harness.peak_growth(lambda: clip_loss(a, b, scale).backward())
+
+
 def run(args):
-    times = ["ours, ms", "open_clip, ms", "speed-up", "3 products, ms"]
+    times = ["ours, ms", "open_clip, ms", "speed-up", "3 products, ms", "ours / products"]
     columns = ["global batch x width", *times, "ours, MiB", "open_clip, MiB"]
     harness.print_heading(["torch", "open_clip_torch"], columns)
     for size in args.sizes:
         batch, width = map(int, size.split("x"))
         harness.print_row(compare(batch, width, args.scale, args.seconds))
+    if args.memory_size:
+        batch, width = map(int, args.memory_size.split("x"))
+        harness.print_heading(["torch"], ["global batch x width", "ours, MiB", "dense logits, MiB"])
+        dense = batch // dist.get_world_size() * batch * 4 / 2**20
+        growth = memory_of_one_step(batch, width, args.scale)
+        harness.print_row([f"{batch} x {width}", f"{growth:.0f}", f"{dense:.0f}"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     sizes = ["256x128", "1024x512", "8192x128", "8192x512", "16384x256"]
-    parser.add_argument("--sizes", nargs="+", default=sizes, help="global batch x width")
+    parser.add_argument("--sizes", nargs="*", default=sizes, help="global batch x width")
+    parser.add_argument("--memory-size", default="32768x64", help="for memory alone; '' for none")
     parser.add_argument("--scale", type=float, default=1 / 0.07, help="the logit scale")
     parser.add_argument("--seconds", type=float, default=10, help="timing for each size")
     harness.launch(run, parser.parse_args())

@@ -18,6 +18,7 @@ from lightning_gather.collectives import GatherLayer, Rows, all_gather
 from lightning_gather.collectives._agreement import agree
 from lightning_gather.collectives._errors import shorten
 from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._internals import never_compiled
 from lightning_gather.collectives._routing import ALONE, find_route, world_device, world_route
 
 __all__ = [
@@ -53,7 +54,7 @@ def is_main() -> bool:
     return get_rank() == 0
 
 
-@torch.compiler.disable
+@never_compiled
 def barrier() -> None:
     """Wait until every rank of the world has called this."""
     agree(world_route(), "barrier")
@@ -87,7 +88,7 @@ def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
     return dist_gather_nograd(single_node_output)
 
 
-@torch.compiler.disable
+@never_compiled
 def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
     """The rows of all ranks, detached, joined or as a list. One process gets ``data`` itself."""
 
@@ -101,14 +102,14 @@ def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
     return checked() if route.size == 1 else exchange(route, call, checked, options)
 
 
-@torch.compiler.disable
+@never_compiled
 def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
     """Each rank's numpy array, of any shapes, with the dtype kept."""
     options = Options(concat=False, root="input_array")
     return exchange(find_route(), "gather_tensors", lambda: np.asarray(input_array), options)
 
 
-@torch.compiler.disable
+@never_compiled
 def gather_tensors_batch(
     input_array: ArrayLike, part_size: int = 100, ret_rank: int = -1
 ) -> list[NDArray[Any]] | None:
@@ -142,7 +143,7 @@ class _Finished:
         return True
 
 
-@torch.compiler.disable
+@never_compiled
 def all_gather_multigpu(
     output_tensor_lists: Sequence[Sequence[Tensor]],
     input_tensor_list: Sequence[Tensor],

@@ -114,7 +114,10 @@ def algorithms_of(backend):
     host = dataclasses.replace(route.header_channel, pairwise=True)
     accelerator = dataclasses.replace(host, pairwise=False)
     channels = {"gloo": (host, None), "nccl": (None, accelerator)}[backend]
-    installed = dist.group.WORLD, _routing.Route(route.rank, route.ranks, *channels)
+    world = dist.group.WORLD
+    installed = _routing._Installed(
+        world, world, _routing.Route(route.rank, route.ranks, *channels)
+    )
     with mock.patch.object(_routing, "_installed", installed):
         yield
 

@@ -8,9 +8,13 @@ import lightning_gather
 PACKAGE = pathlib.Path(lightning_gather.__file__).parent
 
 
-def test_the_collectives_and_losses_do_not_load_lightning():
-    code = "import sys, lightning_gather.losses; sys.exit('lightning' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_the_collectives_and_losses_load_neither_lightning_nor_triton():
+    code = (
+        "import sys, torch, lightning_gather.compat, lightning_gather.losses as losses;"
+        "losses.clip_loss(lightning_gather.all_gather(torch.eye(2)), torch.eye(2), 1.0);"
+        "print([name for name in ('lightning', 'triton') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 def test_only_the_collectives_use_torch_distributed():

@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._errors import GatherMismatchError, name_sources
 from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._internals import never_compiled
 from lightning_gather.collectives._routing import find_route
 
 
@@ -109,7 +110,7 @@ class TensorBucket:
         for shard, piece in zip(self._shards, self.unflatten(flat), strict=True):
             shard.copy_(piece)
 
-    @torch.compiler.disable
+    @never_compiled
     @torch.no_grad()
     def all_gather(self, group: ProcessGroup | None = None) -> None:
         """Join each tensor's shards in rank order, write them back, and empty the bucket.

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from lightning_gather.collectives._bytes import as_bytes
 from lightning_gather.collectives._leaves import array_bytes, describe_single
 from lightning_gather.collectives._precision import accumulation_dtype
-from lightning_gather.collectives._routing import Route, find_named_route, name_group
+from lightning_gather.collectives._routing import Route, count_ranks, find_named_route, name_group
 from lightning_gather.collectives._structure import Rows, map_columns
 from lightning_gather.collectives._transport import communicating, exchange_blocks, sum_to_owners
 
@@ -26,7 +26,7 @@ def gather_equal_sizes(
     map_columns(lambda path, leaf: found.setdefault(path, _as_tensor(path, leaf)), data, "data")
     paths = sorted(found)  # dicts match by key, in any order
     group_name = name_group(group)
-    size = _count_ranks(group_name)
+    size = count_ranks(group)
     tensors = [found[path] for path in paths]
     stacks = _gather_stacks(tensors, group_name, size, chunk_bytes or 0) if paths else []
     by_path = {
@@ -78,11 +78,6 @@ def _one_rank(data: Any, stacks: dict[str, Tensor], rank: int) -> Any:
 
 def _as_array(block: Tensor, like: Any) -> Any:
     return np.ndarray(block.shape[:-1], like.dtype, block.numpy())
-
-
-@torch.compiler.assume_constant_result
-def _count_ranks(group_name: str) -> int:
-    return find_named_route(group_name).size
 
 
 def _route(group_name: str, size: int) -> Route:

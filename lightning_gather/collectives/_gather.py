@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._equal_sizes import gather_equal_sizes
 from lightning_gather.collectives._exchange import Options, check_layout_options, exchange
+from lightning_gather.collectives._internals import never_compiled
 from lightning_gather.collectives._routing import find_route
 
 _SHAPE_HINT = "; pass concat=False to get one entry per rank"
@@ -90,7 +90,7 @@ class GatherLayer:
     """
 
     @staticmethod
-    @torch.compiler.disable
+    @never_compiled
     def apply(tensor: Tensor, group: ProcessGroup | None = None) -> tuple[Tensor, ...]:
         """Return each rank's ``tensor``. Sizes may differ.
 
@@ -110,7 +110,7 @@ class GatherLayer:
         return tuple(exchange(find_route(group), "GatherLayer", checked, options))
 
 
-@torch.compiler.disable
+@never_compiled
 def _agree_then_send(name: str, data: Any, group: ProcessGroup | None, options: Options) -> Any:
     return exchange(find_route(group), _describe(name, options), lambda: data, options)
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from lightning_gather.collectives._internals import group_by_name
+
 
 @dataclass(frozen=True, eq=False)
 class Channel:
@@ -63,19 +65,28 @@ class _Description(NamedTuple):
     backends: dict[str, str]  # by device type
 
 
+class _Installed(NamedTuple):
+    world: ProcessGroup | None
+    group: ProcessGroup
+    route: Route
+
+
 ALONE = Route()
 _CPU = torch.device("cpu")
 # Not whole routes, which would keep a destroyed group alive.
 _descriptions: weakref.WeakKeyDictionary[ProcessGroup, _Description] = weakref.WeakKeyDictionary()
-_installed: tuple[ProcessGroup, Route] | None = None
+_installed: _Installed | None = None
 
 
 def find_route(group: ProcessGroup | None = None) -> Route:
     """The route of ``group``; by default the installed route, or else that of the world."""
+    global _installed
+    if _installed is not None and _installed.world is not dist.group.WORLD:
+        _installed = None  # Fabric never tears a strategy down
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return ALONE
-    if _installed is not None and (group is None or group is _installed[0]):
-        return _installed[1]
+    if _installed is not None and (group is None or group is _installed.group):
+        return _installed.route
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
         raise _not_a_group(group)
@@ -90,9 +101,18 @@ def name_group(group: ProcessGroup | None) -> str:
 
 
 def find_named_route(group_name: str) -> Route:
-    if not group_name:
-        return find_route()
-    return find_route(dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[attr-defined, arg-type]
+    return find_route(group_by_name(group_name) if group_name else None)
+
+
+def count_ranks(group: ProcessGroup | None) -> int:
+    """``find_route(group).size``, in terms that the compiler can trace."""
+    if not torch.compiler.is_compiling():
+        return find_route(group).size
+    if group is not None:
+        return group.size()
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1
+    return dist.get_world_size() if _installed is None else _installed.route.size
 
 
 def world_route() -> Route:
@@ -130,7 +150,7 @@ def install_route(
     else:
         side_group, _ = dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")
     world = dist.group.WORLD
-    _installed = group, _make_route(side_group, group, device)
+    _installed = _Installed(world, group, _make_route(side_group, group, device))
 
     def uninstall() -> None:
         global _installed

@@ -103,6 +103,20 @@ def test_nccl_pads_only_where_that_is_cheap(ranks, mebibytes, forward, backward)
     assert ranks.run(nccl_calls, mebibytes) == [[header, *forward, header, backward]] * 3
 
 
+def gather_in_a_later_world():
+    for installs in (True, False):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        if installs:
+            _routing.install_route(None, torch.device("cpu"), None)
+        is_own_world = _routing.find_route().host.group is dist.group.WORLD
+        dist.destroy_process_group()
+    return is_own_world
+
+
+def test_an_installed_route_ends_with_its_world(ranks):
+    assert ranks.run(gather_in_a_later_world, world=1, world_backend=None) == [True]
+
+
 def route_of(backends):
     """Each kind of data's channel, as whether it is pairwise and the device of its buffers."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)

@@ -1,0 +1,29 @@
+"""The private names of torch that the collectives use, each under a test."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """``torch.compiler.disable``, without loading the compiler, and Triton with it."""
+    disabled = torch._disable_dynamo(function)  # loads the compiler when it is called
+
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    # The compiler limits the variants of each code object, so the wrappers must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
+
+
+def group_by_name(name: str) -> ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]

@@ -81,7 +81,8 @@ def save_matches(images, embeddings, path, queries=8, matches=5):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--devices", type=int, help="ranks (default: every GPU, or else 2 on CPU)")
+    parser.add_argument("--devices", type=int, help="ranks a node (default: all GPUs, or 2 CPUs)")
+    parser.add_argument("--nodes", type=int, default=1, help="machines, under torchrun or SLURM")
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--picture", default="clip_digits.png", help="where to save the matches")
     args = parser.parse_args()
@@ -96,6 +97,7 @@ def main():
     trainer = L.Trainer(
         accelerator="cuda" if gpus else "cpu",
         devices=args.devices or gpus or 2,
+        num_nodes=args.nodes,
         strategy=GatherDDPStrategy(),
         callbacks=[outputs],
         max_epochs=args.epochs,

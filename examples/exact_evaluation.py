@@ -56,7 +56,13 @@ class Classifier(L.LightningModule):
 
 
 def evaluate(model, samples, devices, strategy):
-    trainer = L.Trainer(accelerator="cpu", devices=devices, strategy=strategy, logger=False, enable_progress_bar=False)
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=devices,
+        strategy=strategy,
+        logger=False,
+        enable_progress_bar=False,
+    )
     (scores,) = trainer.test(model, DataLoader(samples, batch_size=16), verbose=False)
     count, worst = model.worst.compute()
     row = f"{count:7}  {scores['accuracy']:8.4f}  {scores['loss']:6.4f}  {', '.join(worst)}"

@@ -1,67 +1,50 @@
-"""Puts what the collectors of all ranks handed over into one process's order."""
+"""One process's order: by position or by id, with each sample once."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightning_gather.callbacks._collector import PADDING, ROOT
-from lightning_gather.collectives._columns import (
-    Indices,
-    count_rows,
-    first_of_each_id,
-    select_rows,
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_gather.collectives._columns import Indices, first_of_each_id
+from lightning_gather.collectives._structure import PLAIN_TYPES
+
+PADDING = np.iinfo(np.int64).max  # as a position, it loses to any real row of the same id
+
+UNKNOWN_ORDER = (
+    "the loader's order cannot be known, so the outputs are in rank order and may hold repeated "
+    "samples. Return an id for each sample and pass id_key"
 )
-from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._structure import map_columns
+_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
 
 
-class Ordered(NamedTuple):
-    outputs: Any
-    doubt: str | None = None  # what could not be put in order, for a warning
+def in_order(keys: NDArray[Any], positions: NDArray[np.int64]) -> Indices:
+    """The row of each key that one process would have met first, sorted by key."""
+    by_position = np.argsort(positions, kind="stable")
+    return by_position[first_of_each_id(keys[by_position], "id_key")]
 
 
-class _Order(NamedTuple):
-    rows: Indices
-    out_of: int
+def copy_ids(ids: Any, name: str) -> NDArray[Any]:
+    """One step's ids as an array of their own, once they are known to be fit for sorting."""
+    if isinstance(ids, Tensor | np.ndarray):
+        ids = copy_to_numpy(ids)
+    elif isinstance(ids, list | tuple):
+        if not all(isinstance(item, PLAIN_TYPES) for item in ids):
+            raise TypeError(f"{name} must be a tensor, an array, or a list of numbers or strings.")
+        ids = np.fromiter(ids, dtype=object, count=len(ids))  # numpy would round large integers
+    first_of_each_id(ids, name)
+    if (ids != ids).any() or (ids.dtype.hasobject and None in ids.tolist()):
+        raise ValueError(f"{name} holds NaN or None, which cannot tell samples apart.")
+    return ids
 
 
-def put_in_order(gathered: dict[str, Any], ranks: int) -> Ordered:
-    outputs, ids = gathered[ROOT], gathered["ids"]
-    is_placed = all(gathered["is_placed"])
-    if outputs is None or (ids is None and ranks == 1):
-        return Ordered(outputs)
-    if ids is None and not is_placed:
-        return Ordered(
-            outputs,
-            "the loader's order cannot be known, so the outputs are in rank order and may hold "
-            "repeated samples. Return an id for each sample and pass id_key",
-        )
-    if ids is None:
-        of_samples = _by_position(gathered["positions"])
-    else:
-        of_samples = _Order(first_of_each_id(ids, "id_key"), len(ids))
-    of_batches = _by_position(gathered["batch_positions"]) if is_placed else None
-    per_batch, unmatched = set(gathered["per_batch"]), set(gathered["unmatched"])
-    left: list[str] = []
-
-    def arrange(path: str, column: Any) -> Any:
-        order = of_batches if path in per_batch else of_samples
-        if order is None:
-            return column
-        if path in unmatched or count_rows(column) != order.out_of:
-            left.append(path)
-            return column
-        return select_rows(column, order.rows)
-
-    outputs = map_columns(arrange, outputs, ROOT)
-    if not left:
-        return Ordered(outputs)
-    return Ordered(
-        outputs,
-        f"the rows of {', '.join(shorten(left))} do not match the samples of each batch, so they "
-        "are in rank order and may hold repeated samples. Return one row for each sample (a Rows, "
-        "if sizes differ), or leave them out with keys=",
-    )
-
-
-def _by_position(positions: Indices) -> _Order:
-    rows = first_of_each_id(positions, "positions")
-    return _Order(rows[positions[rows] != PADDING], len(positions))
+def copy_to_numpy(value: Any) -> NDArray[Any]:
+    """Floats that numpy lacks, such as bfloat16, become float32, which holds them exactly."""
+    if not isinstance(value, Tensor):
+        return np.array(value)
+    is_on_host = value.is_cpu
+    if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
+        value = value.float()
+    array = value.numpy(force=True)
+    return array.copy() if is_on_host else array

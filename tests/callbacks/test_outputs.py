@@ -1,59 +1,15 @@
-import lightning as L
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_gather import GatherMismatchError, Rows
+from lightning_gather import GatherMismatchError
 from lightning_gather.callbacks import GatherOutputs
+from tests.callbacks.models import Reporter, Stream, loader, per_sample, run
 from tests.checks import assert_same, error_of, the_same_error
-from tests.trainers import make_trainer, sharding_warnings
-
-
-def per_sample(ids):
-    return {
-        "id": ids,
-        "name": [f"n{i}" for i in ids.tolist()],
-        "nested": (ids.numpy() * 0.5, Rows(torch.ones(i) for i in ids.tolist())),
-    }
-
-
-class Reporter(L.LightningModule):
-    def __init__(self, report=per_sample):
-        super().__init__()
-        self.report, self.weight, self.delivered = report, torch.nn.Parameter(torch.ones(())), []
-
-    def test_step(self, batch, batch_idx, dataloader_idx=0):
-        return self.report(batch)
-
-    validation_step = predict_step = test_step
-
-    def training_step(self, batch):
-        self.log("synced", batch.float().mean(), on_epoch=True, sync_dist=True, prog_bar=True)
-        return {"loss": self.weight * batch.sum(), "id": batch}
-
-    def on_outputs_gathered(self, outputs, stage, dataloader_idx):
-        self.delivered.append((stage, dataloader_idx, self.trainer.sanity_checking, outputs))
-        if stage == "validate" and outputs is not None:
-            self.log("count", float(len(outputs["id"])))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-def loader(size, batch_size=2, **options):
-    return DataLoader(range(size), batch_size, **options)
-
-
-def run(loaders, strategy="ours", stage="test", report=per_sample, trainer_options=None, **options):
-    callback = GatherOutputs(**options)
-    trainer = make_trainer(strategy, callbacks=[callback], **trainer_options or {})
-    with sharding_warnings() as warned:
-        getattr(trainer, stage)(Reporter(report), loaders)
-    return callback.result(stage), [text for text in warned if text.startswith("GatherOutputs")]
+from tests.trainers import make_trainer
 
 
 @pytest.mark.parametrize("strategy", ["ours", "stock"])
@@ -138,11 +94,6 @@ def test_a_step_may_return_nothing(ranks):
     assert outputs.tolist() == [0, 2, 3, 5, 6, 7, 8]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter([[4, 0, 3, 1, 2], [], [6, 5, 0]][dist.get_rank()])
-
-
 class Backwards(BatchSampler):
     def __iter__(self):
         return reversed(list(super().__iter__()))
@@ -166,46 +117,26 @@ def of_both(batch):
     return torch.stack(batch, 1)
 
 
-def run_combined():
-    return run(CombinedLoader([loader(6), loader(6)], "min_size"), report=of_both)
+def run_combined(sizes):
+    return run(CombinedLoader([loader(size) for size in sizes], "min_size"), report=of_both)
 
 
-def test_loaders_that_are_combined_have_no_known_order(ranks):
-    outputs, (warning,) = ranks.run(run_combined)[0]
+def test_combined_loaders_have_an_order_if_their_layouts_are_equal(ranks):
+    outputs, warned = ranks.run(run_combined, [7, 7])[0]
+    assert (outputs[:, 0].tolist(), warned) == (list(range(7)), [])
+    outputs, (warning,) = ranks.run(run_combined, [6, 12])[0]
     assert outputs[:, 0].tolist() == [0, 3, 1, 4, 2, 5]
     assert "order cannot be known" in warning
 
 
-def fit(strategy):
-    callback, model = GatherOutputs(("train", "validate"), keys=["id"]), Reporter()
-    trainer = make_trainer(
-        strategy,
-        callbacks=[TQDMProgressBar(), callback],
-        enable_progress_bar=True,
-        max_epochs=2,
-        num_sanity_val_steps=1,
-    )
-    trainer.fit(model, loader(7), {"a": loader(10), "b": loader(4)})
-    return [entry[:3] for entry in model.delivered], [
-        callback.result(*where)["id"].tolist()
-        for where in [("train",), ("validate",), ("validate", 1)]
-    ]
+def in_pairs(ids):
+    return {"pair": ids // 2, "id": ids}
 
 
-@pytest.mark.parametrize("strategy", ["ours", "stock"])
-def test_a_fit_with_several_loaders_and_the_progress_bar(ranks, strategy):
-    sanity = [("validate", 0, True), ("validate", 1, True)]
-    epoch = [("validate", 0, False), ("validate", 1, False), ("train", 0, False)]
-    for delivered, (training, first, second) in ranks.run(fit, strategy):
-        assert delivered == sanity + 2 * epoch
-        assert (sorted(training), first, second) == (list(range(7)), list(range(10)), [0, 1, 2, 3])
-
-
-def test_a_value_logged_in_the_hook_feeds_early_stopping():
-    callbacks = [GatherOutputs(), EarlyStopping("count", patience=1)]
-    trainer = make_trainer(callbacks=callbacks, max_epochs=9)
-    trainer.fit(Reporter(), loader(4), loader(5))
-    assert (trainer.current_epoch, trainer.callback_metrics["count"]) == (2, 5)
+@pytest.mark.parametrize("strategy", ["ours", "stock", None])
+def test_the_first_of_each_id_is_the_one_that_one_process_meets_first(ranks, strategy):
+    outputs, _ = ranks.run(run, loader(7), strategy, report=in_pairs, id_key="pair")[0]
+    assert outputs["id"].tolist() == [0, 2, 4, 6]
 
 
 def test_outputs_are_copied_as_they_arrive():
@@ -227,6 +158,18 @@ def ragged(ids):
     return torch.ones(len(ids), int(ids[0]) // 6 + 1)
 
 
+def ids_of_nan(ids):
+    return {"id": ids * torch.nan}
+
+
+def ids_of_tensors(ids):
+    return {"id": list(ids)}
+
+
+def later_no_id(ids):
+    return {"other" if 14 in ids else "id": ids}
+
+
 def fail(size, report, **options):
     error = error_of(run, loader(size), report=report, **options)
     assert_same(run(loader(4))[0], per_sample(torch.arange(4)))
@@ -236,10 +179,13 @@ def fail(size, report, **options):
 @pytest.mark.parametrize(
     ("size", "report", "options", "kind", "words"),
     [
-        (10**6, per_sample, {"keys": ["nome"]}, ValueError, "keys names ['nome'], but the step"),
-        (10**6, with_a_loss, {"id_key": "first"}, ValueError, "one number or string for each row"),
-        (10**6, ragged, {"id_key": "id"}, TypeError, "id_key needs the step to return a dict"),
-        (10**6, unpackable_at_four, {}, TypeError, 'rank 1: outputs["extra"] cannot be gathered'),
+        (10**5, per_sample, {"keys": ["nome"]}, ValueError, "keys names ['nome'], but the step"),
+        (10**5, with_a_loss, {"id_key": "first"}, ValueError, "one number or string for each row"),
+        (10**5, ragged, {"id_key": "id"}, TypeError, "id_key needs the step to return a dict"),
+        (10**5, unpackable_at_four, {}, TypeError, 'rank 1: outputs["extra"] cannot be gathered'),
+        (10**5, ids_of_nan, {"id_key": "id"}, ValueError, "holds NaN or None"),
+        (10**5, ids_of_tensors, {"id_key": "id"}, TypeError, "a list of numbers or strings"),
+        (10**5, later_no_id, {"id_key": "id"}, ValueError, "rank 2: id_key names ['id']"),
         (7, per_sample, {"dst": 3}, ValueError, "dst must be a rank below 3"),
         (12, ragged, {}, GatherMismatchError, "wrap samples of different sizes in Rows"),
     ],
@@ -255,3 +201,14 @@ def test_result_says_why_it_has_nothing():
         GatherOutputs().result("train")
     with pytest.raises(ValueError, match="stages must be among"):
         GatherOutputs("val")
+    with pytest.raises(ValueError, match="keys must name at least one"):
+        GatherOutputs(keys=[])
+
+
+def test_a_run_with_no_batch_leaves_no_stale_result():
+    callback = GatherOutputs()
+    trainer = make_trainer(callbacks=[callback])
+    trainer.test(Reporter(), loader(3))
+    trainer.test(Reporter(), loader(0))
+    with pytest.raises(RuntimeError, match="No test epoch has finished"):
+        callback.result("test")

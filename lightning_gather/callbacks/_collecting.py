@@ -1,0 +1,172 @@
+"""What both callbacks do until an epoch ends: follow the loaders, collect, and share failures."""
+
+import abc
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader
+
+from lightning_gather._loaders import Shard, find_shard
+from lightning_gather.callbacks._collector import Collector, Reading
+from lightning_gather.callbacks._internals import keep_empty_ranks_in_step, running_loaders
+from lightning_gather.collectives._agreement import agree
+from lightning_gather.collectives._routing import ALONE, Route, find_route
+
+_Collector = TypeVar("_Collector", bound=Collector)
+
+
+class _Epoch(NamedTuple):
+    route: Route
+    collectors: list[Any]  # by loader
+    sure_steps: list[int]  # by loader, how many steps every rank is sure to take
+
+
+def _hook(method: Callable[..., None], stage: str) -> Any:
+    """One of Lightning's hooks, which are the same for every stage but for their names."""
+
+    def hook(self: "CollectingCallback[Any]", *args: Any, **kwargs: Any) -> None:
+        if stage in self.stages:
+            method(self, stage, *args, **kwargs)
+
+    return hook
+
+
+class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
+    """Between an epoch's start and end, it communicates only at steps that every rank reaches."""
+
+    def __init__(
+        self, stages: Sequence[str], keys: str | Sequence[str] | None, id_key: str | None
+    ) -> None:
+        self.stages = tuple(stages)
+        self.keys = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        if self.keys == ():
+            raise ValueError("keys must name at least one entry; pass None to keep them all.")
+        self.id_key = id_key
+        self._epochs: dict[str, _Epoch] = {}
+        self._warned: set[str] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        keep_empty_ranks_in_step(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        for stage in list(self._epochs):
+            self._close(stage)
+
+    @abc.abstractmethod
+    def _open(
+        self, stage: str, trainer: Trainer, route: Route, readings: list[Reading]
+    ) -> list[_Collector]:
+        """An epoch starts: make a collector for each reading. Every rank raises any error."""
+
+    @abc.abstractmethod
+    def _deliver(
+        self, stage: str, trainer: Trainer, route: Route, collectors: list[_Collector]
+    ) -> None:
+        """The epoch is over. Every rank calls this."""
+
+    def _start(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close(stage)
+        route, loaders = route_of(trainer), running_loaders(trainer)
+        readings = [Reading(_common_shard(group), self.keys, self.id_key) for group, _ in loaders]
+        own_steps = [
+            # A stream, or anything else with an __iter__ of its own, may end before its length.
+            int(min(most, len(shard.batch_sizes)))
+            if shard and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
+            else int(stage == "train")
+            for (shard, _, _), (group, most) in zip(readings, loaders, strict=True)
+        ]
+        collectors, failure = [], None
+        try:
+            collectors = self._open(stage, trainer, route, readings)
+        except Exception as error:
+            failure = error
+        call = self._call(stage, f"start of {len(loaders)} loaders")
+        statements = agree(route, call, json.dumps(own_steps).encode(), failure=failure).statements
+        sure_steps = [min(steps) for steps in zip(*map(json.loads, statements), strict=True)]
+        self._epochs[stage] = _Epoch(route, collectors, sure_steps)
+
+    def _collect(
+        self,
+        stage: str,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if stage not in self._epochs:  # training that resumes in mid-epoch has no start
+            self._start(stage, trainer, pl_module)
+        route, collectors, sure_steps = self._epochs[stage]
+        collector: Collector = collectors[dataloader_idx]
+        had_failed = collector.failure is not None
+        collector.add(outputs)
+        # Ranks compare notes after steps 1, 2, 4, ..., so a fault at most doubles the lost time.
+        is_due = collector.steps <= sure_steps[dataloader_idx] and collector.steps.bit_count() == 1
+        if collector.failure is not None and not had_failed and not is_due:
+            if route.size > 1:
+                self._warn(f"an error will be raised once all ranks meet: {collector.failure}")
+            # A fault in the very first output, such as a wrong key, strikes every rank that has
+            # a batch. The others learn of it in their next call, whichever that is.
+            is_due = route.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
+        if is_due:
+            call = self._call(stage, f"a step of loader {dataloader_idx}")
+            agree(route, call, failure=collector.failure)
+
+    def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
+        if stage not in self._epochs:  # training resumed at the very end of an epoch
+            return
+        try:
+            self._deliver(stage, trainer, *self._epochs[stage][:2])
+        finally:
+            self._close(stage)
+
+    def _close(self, stage: str) -> None:
+        if epoch := self._epochs.pop(stage, None):
+            for collector in epoch.collectors:
+                collector.close()
+
+    def _call(self, stage: str, moment: str) -> str:
+        return f"{type(self).__name__}({stage}, {moment})"
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{type(self).__name__}: {message.rstrip('.')}.", stacklevel=1)
+
+    on_train_epoch_start = _hook(_start, "train")
+    on_train_batch_end = _hook(_collect, "train")
+    on_train_epoch_end = _hook(_finish, "train")
+    on_validation_epoch_start = _hook(_start, "validate")
+    on_validation_batch_end = _hook(_collect, "validate")
+    on_validation_epoch_end = _hook(_finish, "validate")
+    on_test_epoch_start = _hook(_start, "test")
+    on_test_batch_end = _hook(_collect, "test")
+    on_test_epoch_end = _hook(_finish, "test")
+    on_predict_epoch_start = _hook(_start, "predict")
+    on_predict_batch_end = _hook(_collect, "predict")
+    on_predict_epoch_end = _hook(_finish, "predict")
+
+
+def route_of(trainer: Trainer) -> Route:
+    if trainer.world_size == 1:  # the process group of an earlier Trainer may still be alive
+        return ALONE
+    if (route := find_route()) is ALONE:
+        raise RuntimeError(
+            f"The Trainer has {trainer.world_size} ranks, but {type(trainer.strategy).__name__} "
+            "made no process group, so their outputs cannot be gathered."
+        )
+    return route
+
+
+def _common_shard(loaders: Sequence[Any]) -> Shard | None:
+    """Loaders that are combined into one batch have an order only if they share their layout."""
+    first, *others = [
+        find_shard(loader) if getattr(loader, "in_order", True) else None for loader in loaders
+    ]
+    return first if all(other == first for other in others) else None

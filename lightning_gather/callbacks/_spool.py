@@ -1,0 +1,178 @@
+"""Keeps one loader's rows on this rank's own disk, and gives them back in order."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_gather.callbacks._collector import Collector, Reading, Step
+from lightning_gather.callbacks._formats import Format, Table
+from lightning_gather.callbacks._merging import Block, Keys, merge, sort
+from lightning_gather.callbacks._named_columns import (
+    Columns,
+    first_rows,
+    join_alike,
+    named_columns,
+    weigh,
+)
+from lightning_gather.callbacks._ordering import PADDING, UNKNOWN_ORDER
+
+_SORTED_AT_ONCE_BYTES = 2**24
+_BLOCK_BYTES = 2**18
+_RUNS_IN_A_MERGE = 64
+_STEP_OVERHEAD_BYTES = 2**9  # what a step's objects weigh beside its values
+_UNMATCHED = (
+    "the rows that the steps return do not match the samples of each batch, so they are in rank "
+    "order and may hold repeated samples. Return one row for each sample (a Rows, if sizes "
+    "differ), or else an id for each row and pass id_key"
+)
+
+
+class Spool(Collector):
+    """An external merge sort. Rows that arrive in order, as without ids, make a single run.
+
+    When a level holds too many runs, they become one run of the next level. So memory grows only
+    with the logarithm of the data.
+    """
+
+    def __init__(
+        self, reading: Reading, format: Format, folder: pathlib.Path | None, loaders: int
+    ) -> None:
+        super().__init__(reading)
+        self.format = format
+        self.empty: Table | None = None  # no rows, in types that hold all rows so far
+        self.rows = self.nbytes = 0
+        self.doubt: str | None = None  # why the positions cannot be trusted
+        self._folder = folder
+        self._room = _SORTED_AT_ONCE_BYTES // loaders
+        if reading.id_key is None:
+            self._room = min(self._room, 4 * _BLOCK_BYTES)  # while they are still in the cache
+        self._waiting: list[tuple[Columns, Keys, NDArray[np.int64]]] = []
+        self._waiting_bytes = 0
+        self._last_key: Keys | None = None
+        self._levels = [_Level(format, folder)]
+
+    def read(self) -> Iterator[Block]:
+        """All rows, by id if there are ids and else as they arrived."""
+        if self.failure is not None:
+            raise self.failure
+        self._flush()
+        oldest_first = [run for level in reversed(self._levels) for run in level.runs()]
+        return merge(self.format, oldest_first, _BLOCK_BYTES)
+
+    def close(self) -> None:
+        self._waiting = []
+        for level in self._levels:
+            level.close()
+
+    def _keep(self, step: Step) -> None:
+        columns, rows = named_columns(step.outputs, step.ids)
+        positions = step.positions_of(rows)
+        if step.ids is None and columns:
+            if step.positions is None:
+                self.doubt = UNKNOWN_ORDER
+            elif len(step.positions) != rows:
+                self.doubt = _UNMATCHED
+            elif positions[-1] == PADDING:
+                positions = positions[positions != PADDING]
+                columns = first_rows(columns, len(positions))
+        if not (columns and len(positions)):
+            return
+        nbytes = weigh(columns) + positions.nbytes + (0 if step.ids is None else weigh(step.ids))
+        self.rows, self.nbytes = self.rows + len(positions), self.nbytes + nbytes
+        self._waiting.append((columns, positions if step.ids is None else step.ids, positions))
+        self._waiting_bytes += nbytes + _STEP_OVERHEAD_BYTES
+        # The first rows show at once whether the format can hold them.
+        if self._waiting_bytes >= self._room or self.empty is None:
+            self._flush()
+
+    def _encode_waiting(self) -> Block:
+        """Many steps at a time, which costs far less than each on its own."""
+        columns, keys, positions = zip(*self._waiting, strict=True)
+        self._waiting, self._waiting_bytes = [], 0
+        tables = [self.format.encode(alike) for alike in join_alike(columns)]
+        self.empty = functools.reduce(self.format.widen, tables, self.empty)
+        table = self.format.concat(tables) if len(tables) > 1 else tables[0]
+        return Block(np.concatenate(keys), np.concatenate(positions), table)
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        block = self._encode_waiting()
+        continues = self._last_key is not None
+        if self._id_key is not None:
+            block = sort(self.format, block)
+            continues = continues and bool(block.keys[:1] > self._last_key)
+        self._last_key = block.keys[-1:].copy()
+        self._levels[0].write([block], continues)
+        for depth, level in enumerate(self._levels):
+            if len(level.spans) < _RUNS_IN_A_MERGE:
+                break
+            if level is self._levels[-1]:
+                self._levels.append(_Level(self.format, self._folder))
+            self._levels[depth + 1].write(merge(self.format, level.runs(), _BLOCK_BYTES))
+            level.clear()
+            self._last_key = None
+
+
+def in_arrival_order(blocks: Iterable[Block], first_key: int) -> Iterator[Block]:
+    for block in blocks:
+        yield dataclasses.replace(block, keys=first_key + np.arange(len(block), dtype=np.int64))
+        first_key += len(block)
+
+
+class _Level:
+    """Sorted runs in a file with no name, which the system removes even after a crash."""
+
+    def __init__(self, format: Format, folder: pathlib.Path | None) -> None:
+        self.spans: list[tuple[int, int]] = []
+        self._format, self._folder = format, folder or tempfile.gettempdir()
+        with self._naming_the_folder():
+            self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def write(self, blocks: Iterable[Block], continues: bool = False) -> None:
+        end = self._file.seek(self.spans[-1][1] if self.spans else 0)
+        start = self.spans.pop()[0] if continues else end
+        with self._naming_the_folder():
+            for block in blocks:
+                rows = -(-len(block) // max(1, int(block.nbytes // _BLOCK_BYTES)))
+                for first in range(0, len(block), rows):
+                    pickle.dump(block[first : first + rows].dump(self._format), self._file, 5)
+            self._file.flush()
+        self.spans.append((start, self._file.tell()))
+
+    def runs(self) -> list[Iterator[Block]]:
+        return [self._read(*span) for span in self.spans]
+
+    def clear(self) -> None:
+        self.spans = []
+        self._file.truncate(0)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk refuses the buffer once more
+            self._file.close()
+
+    def _read(self, offset: int, end: int) -> Iterator[Block]:
+        while offset < end:
+            self._file.seek(offset)
+            dumped = pickle.load(self._file)
+            offset = self._file.tell()
+            yield Block.load(self._format, dumped)
+
+    @contextlib.contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot keep predictions in {self._folder}: {error.strerror}. Choose another "
+                "folder with scratch_dir=.",
+            ) from error

@@ -16,11 +16,9 @@ from torchmetrics.retrieval import RetrievalMAP
 
 from lightning_gather.metrics import fuse_sync
 
-try:
+with harness.peers():
     import torcheval.metrics
     from torcheval.metrics.toolkit import sync_and_compute_collection
-except ImportError as error:
-    raise SystemExit(f'{error}. Install the peers: pip install ".[benchmarks]"') from error
 
 # torchmetrics' names, and torcheval's
 FIVE = {

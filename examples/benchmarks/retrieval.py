@@ -13,10 +13,8 @@ import torch.distributed as dist
 
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
 
-try:
+with harness.peers():
     from sentence_transformers.util import semantic_search
-except ImportError as error:
-    raise SystemExit(f'{error}. Install the peers: pip install ".[benchmarks]"') from error
 
 
 def batches(count, rank, ranks):

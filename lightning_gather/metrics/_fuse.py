@@ -166,12 +166,12 @@ def _stock_class(module: Module) -> type:
 
 
 def _give_base(module: Module, base: type) -> None:
-    stock: type = type(module)
+    stock: Any = type(module)
     object.__setattr__(module, "__class__", _subclass(base, stock))
 
 
 @functools.cache
-def _subclass(base: type, stock: type) -> type:
+def _subclass(base: type, stock: Any) -> type:
     kept = ["__module__", "__qualname__", "__doc__"]
     if stock.__setattr__ is not Metric.__setattr__:
         kept.append("__setattr__")  # JointSync's shortcut must not pass it by

@@ -9,7 +9,7 @@ from lightning_gather.collectives._routing import Route
 from lightning_gather.collectives._structure import Rows
 from lightning_gather.metrics._parcels import State, open_parcel, pack_parcel
 from lightning_gather.metrics._reductions import Reduction, Share, reduce_state, shrink_state
-from lightning_gather.metrics._updates import SHAPE_HINT, join_updates
+from lightning_gather.metrics._updates import SHAPE_HINT, bundle_rows, join_updates, unbundle_rows
 
 _ORDINARY = "(ordinary states)"  # no attribute has this name
 
@@ -48,6 +48,7 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
             for name, items in metric.gathered.items()
         }
         if route.size > 1:
+            data = bundle_rows(data, "")
             paths = [metric.path + name for metric in metrics for name in metric.reductions]
             data[_ORDINARY] = Rows([pack_parcel(list(map(_label, metrics)), own, paths)])
         return data
@@ -73,7 +74,7 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
             for rank, (labels, states) in zip(route.ranks, opened, strict=True)
             if labels[index][-1]
         ]
-        joined = {name: data[metric.path + name] for name in metric.gathered}
+        joined = {name: unbundle_rows(data[metric.path + name], name) for name in metric.gathered}
         for name, reduction in metric.reductions.items():
             shares = [Share(rank, updates, states[position]) for rank, updates, states in active]
             shares = shares or [Share(route.rank, 0, own[position])]

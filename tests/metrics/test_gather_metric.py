@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torchmetrics import MetricCollection, SumMetric
+from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gather import GatherMismatchError, Rows, all_gather
 from lightning_gather.collectives._assembly import join
+from lightning_gather.collectives._packing import pack
 from lightning_gather.metrics import GatherMetric, fuse_sync
-from lightning_gather.metrics._updates import join_updates
-from tests.checks import assert_same, error_of, recorded_calls, the_same_error
+from lightning_gather.metrics._updates import bundle_rows, join_updates
+from tests.checks import algorithms_of, assert_same, error_of, recorded_calls, the_same_error
 from tests.metrics.echo import Echo, QuickEcho, batch, updated
 
 
@@ -144,6 +145,28 @@ def forward_own(sync):
 def test_forward_communicates_only_on_request(ranks, sync):
     whole = batch(*range(6))
     assert_same(ranks.run(forward_own, sync)[1], (whole if sync else batch(2, 3), whole))
+
+
+def compute_on_cpu_under_nccl():
+    members = {"echo": Echo(compute_on_cpu=True), "cat": CatMetric(compute_on_cpu=True)}
+    collection = fuse_sync(MetricCollection(members))
+    if dist.get_rank():
+        collection.update(value=torch.ones(5000), **batch(dist.get_rank()))
+    with algorithms_of("nccl"):
+        return collection.compute()
+
+
+def test_cpu_states_travel_without_a_host_channel(ranks):
+    expected = batch(1, 2) | {"cat": torch.ones(10000)}
+    assert_same(ranks.run(compute_on_cpu_under_nccl), [expected] * 3)
+
+
+def test_many_samples_of_different_sizes_travel_as_few_leaves(ranks):
+    by_rank = [[(0, 1)] * 100, [(2,)], [(1, 3, 0)]]
+    expected = batch(*[0, 1] * 100, 2, 1, 3, 0)
+    assert_same([result for result, _ in ranks.run(compute_own, by_rank)], [expected] * 3)
+    _, blocks = pack(bundle_rows(expected["details"]["boxes"], ""), "")
+    assert len(blocks) == 2
 
 
 def compute_collection():

@@ -4,14 +4,12 @@ python examples/text_retrieval.py [--model NAME_OR_FOLDER] [--devices N]
 """
 
 import argparse
-import functools
 
 import lightning as L
 import stdlib_functions
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
-from lightning_gather import Rows
 from lightning_gather.callbacks import GatherPredictionWriter
 from lightning_gather.losses import InfoNCELoss, chunked_forward
 from lightning_gather.metrics import EmbeddingRetrieval
@@ -125,7 +123,9 @@ def main():
     )
     batch_size = max(2, args.batch // trainer.world_size)
     training = training_samples(stdlib_functions.load(args.pairs, held_out=False))
-    queries, corpus = evaluation_loaders(stdlib_functions.load(args.corpus, held_out=True), batch_size)
+    queries, corpus = evaluation_loaders(
+        stdlib_functions.load(args.corpus, held_out=True), batch_size
+    )
 
     model = CodeSearch(args.model)
     before = trainer.test(model, [queries, corpus], verbose=False)[0]["ndcg@10"]

@@ -1,9 +1,26 @@
+"""Each benchmark runs at a tiny size. Most check their results against the peers' on the way."""
+
 import re
 
-from tests.examples.scripts import EXAMPLES, run_script
+import pytest
+
+from tests.examples.scripts import EXAMPLES, run_on_this_rank
+
+TINY = {
+    "chunked_forward": "--batch 8 --length 4 --width 8 --chunk-sizes 2 --seconds 0",
+    "clip_loss": "--sizes 64x8 --memory-size 64x8 --seconds 0",
+    "gather": "--cases 2*3,1x4 --scaling 3,1x4 --seconds 0",
+    "gpu_losses": "--device cpu --size 64x16 --small-size= --huge-size 128x16 --seconds 0",
+    "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",
+    "other_losses": "--size 64x8 --seconds 0",
+    "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",
+    "retrieval": "--queries 20 --documents 100 --width 8 --rounds 1",
+}
 
 
-def test_the_loss_benchmark_runs(tmp_path):
-    script = EXAMPLES / "benchmarks" / "clip_loss.py"
-    output = run_script(script, "--sizes", "64x8", "--seconds", "0", folder=tmp_path)
-    assert re.search(r"^\| 64 x 8 \| [\d.]+ \| [\d.]+ \| [\d.]+x \|", output, re.MULTILINE)
+@pytest.mark.parametrize("name", TINY)
+def test_it_prints_a_table_of_figures(ranks, name):
+    script = EXAMPLES / "benchmarks" / f"{name}.py"
+    setting = {"world": 1, "world_backend": None} if name == "gpu_losses" else {"world": 2}
+    output, *_ = ranks.run(run_on_this_rank, script, *TINY[name].split(), **setting)
+    assert re.search(r"^\| --- .*\n\| .* \| \d+\.?\d*[^|]* \|", output, re.MULTILINE), output

@@ -1,0 +1,77 @@
+"""The example on a tiny BERT that is made here, so that the tests download nothing."""
+
+import importlib
+import re
+import string
+
+import pyarrow.parquet
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from tests.checks import assert_close, own_rows
+from tests.examples.scripts import EXAMPLES, as_launched, run_on_this_rank
+from tests.trainers import make_trainer
+
+SCRIPT = EXAMPLES / "text_retrieval.py"
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("bert")
+    letters = string.ascii_lowercase + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": len(tokens)}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(
+        num_hidden_layers=1, num_attention_heads=2, **sizes, **no_dropout
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
+    return str(folder)
+
+
+def test_it_runs(ranks, tiny_model, tmp_path):
+    path = tmp_path / "code.parquet"
+    options = "--model", tiny_model, "--pairs", 24, "--corpus", 21, "--batch", 8, "--output", path
+    output, _ = ranks.run(run_on_this_rank, SCRIPT, *options, world=2)
+    scores = re.findall(r"nDCG@10 (before|after): (0\.\d+)", output)
+    assert [moment for moment, score in scores if float(score) > 0] == ["before", "after"]
+    table = pyarrow.parquet.read_table(path).to_pydict()
+    assert len(set(table["name"])) == len(table["embedding"]) == 21
+
+
+def first_step(model_name):
+    """The samples, the loss, and the gradients after DDP's average."""
+    with as_launched(SCRIPT):
+        example = importlib.import_module(SCRIPT.stem)
+    # Every other sample, so that no hard negative is a document too: the peer knows no ids.
+    samples = example.training_samples(example.stdlib_functions.load(60, held_out=False))[::2]
+    ids = [sample[key] for sample in samples for key in ("id", "negative_id")]
+    samples = [x for x in samples if ids.count(x["id"]) == ids.count(x["negative_id"]) == 1]
+    model, gradients = example.CodeSearch(model_name), {}
+    model.on_after_backward = lambda: gradients.update(
+        (name, weight.grad.clone()) for name, weight in model.encoder.transformer.named_parameters()
+    )
+    trainer = make_trainer(precision="64-true", max_steps=1)
+    trainer.fit(model, iter([default_collate(own_rows(samples, (len(samples) - 3, 3)))]))
+    return samples, trainer.callback_metrics["loss"], gradients
+
+
+def test_the_first_step_is_that_of_sentence_transformers(ranks, tiny_model):
+    from sentence_transformers import SentenceTransformer, losses
+
+    samples, loss, gradients = ranks.run(first_step, tiny_model, world=2)[0]
+    assert len(samples) - 3 > 16  # more than one chunk
+    peer = SentenceTransformer(tiny_model, device="cpu").double().train()
+    peer.max_seq_length = 64
+    columns = [peer.tokenize([x[key] for x in samples]) for key in ("query", "code", "negative")]
+    expected = losses.MultipleNegativesRankingLoss(peer, scale=20.0)(columns, None)
+    expected.backward()
+    assert_close(loss.double(), expected.detach(), 1e-6)
+    weights = dict(peer[0].auto_model.named_parameters())
+    assert_close(gradients, {name: weights[name].grad for name in gradients}, 1e-6)

@@ -106,8 +106,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         collector: Collector = collectors[dataloader_idx]
         had_failed = collector.failure is not None
         collector.add(outputs)
-        # Ranks compare notes after steps 1, 2, 4, ..., so a fault at most doubles the lost time.
-        is_due = collector.steps <= sure_steps[dataloader_idx] and collector.steps.bit_count() == 1
+        is_due = collector.steps <= sure_steps[dataloader_idx] and _is_check(collector.steps)
         if collector.failure is not None and not had_failed and not is_due:
             if route.size > 1:
                 self._warn(f"an error will be raised once all ranks meet: {collector.failure}")
@@ -162,6 +161,11 @@ def route_of(trainer: Trainer) -> Route:
             "made no process group, so their outputs cannot be gathered."
         )
     return route
+
+
+def _is_check(step: int) -> bool:
+    """Steps 1, 64, 128, 256, ...: few waits, and a late fault at most doubles the lost time."""
+    return step == 1 or (step >= 64 and step.bit_count() == 1)
 
 
 def _common_shard(loaders: Sequence[Any]) -> Shard | None:

@@ -58,6 +58,10 @@ def test_the_columns_of_parquet(tmp_path):
     assert {name: (table[name].type, table[name].to_pylist()) for name in table.column_names} == {
         name: column[1:] for name, column in columns.items()
     }
+    group = pq.read_metadata(tmp_path / "a.parquet").row_group(0).to_dict()
+    packing = {(leaf["physical_type"], leaf["compression"]) for leaf in group["columns"]}
+    assert {kind for kind, codec in packing if codec != "SNAPPY"} == {"FLOAT", "DOUBLE"}
+    assert ("FLOAT", "SNAPPY") not in packing
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def count_collectives(size):
 
 
 def test_twice_the_steps_cost_one_more_collective(ranks):
-    assert ranks.run(count_collectives, 3 * 32)[0] == ranks.run(count_collectives, 3 * 16)[0] + 1
+    assert ranks.run(count_collectives, 3 * 128)[0] == ranks.run(count_collectives, 3 * 64)[0] + 1
 
 
 def run_limited():

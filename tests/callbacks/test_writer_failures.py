@@ -88,7 +88,7 @@ def write_to_a_small_disk(path, sizes, rank, room):
 @pytest.mark.parametrize("suffix", [".npy", ".parquet"])
 @pytest.mark.parametrize(
     ("sizes", "rank", "words", "steps"),
-    [([6, 6000], 1, "Choose another folder with scratch_dir=", 33), ([6, 60], 0, "too large", 11)],
+    [([6, 6000], 1, "Choose another folder with scratch_dir=", 65), ([6, 60], 0, "too large", 11)],
     ids=["while predicting", "in the final write"],
 )
 def test_a_full_disk_fails_on_all_ranks_and_keeps_the_earlier_files(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._exchange import Options, exchange
+from lightning_gather.collectives._internals import never_compiled
 from lightning_gather.collectives._routing import find_route
 from lightning_gather.collectives._structure import (
     PLAIN_TYPES,
@@ -19,7 +20,6 @@ from lightning_gather.collectives._structure import (
     put_together,
     take_apart,
 )
-from lightning_gather.losses._internals import never_compiled
 from lightning_gather.losses._replay import modules_behind, run_and_replay
 
 Output = TypeVar("Output")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lightning_gather.collectives._internals import never_compiled
 from lightning_gather.losses._batch import Batch
 from lightning_gather.losses._evaluation import evaluate
 from lightning_gather.losses._graph import Outcome
@@ -17,7 +18,6 @@ from lightning_gather.losses._inputs import (
     checked_pairs,
     checked_vectors,
 )
-from lightning_gather.losses._internals import never_compiled
 from lightning_gather.losses._keys import Keys, keys_of
 from lightning_gather.losses._share import Settings, Share
 from lightning_gather.losses._sigmoid import paired_sigmoid

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_gather.losses._internals import count_writes
-
 _Buffers = dict[tuple[nn.Module, str], Tensor]
 _SEARCH_DEPTH = 3
 _MOST_ITEMS = 16
@@ -73,7 +71,7 @@ def run_and_replay(
 def _noting_changes(modules: Sequence[nn.Module]) -> Iterator[_Buffers]:
     """Fill a dict with the former values of the buffers that change in the block."""
     before = [
-        (module, name, buffer, count_writes(buffer), buffer.detach().clone())
+        (module, name, buffer, _count_writes(buffer), buffer.detach().clone())
         for module in modules
         for name, buffer in module.named_buffers(recurse=False)
         if not (nn.parameter.is_lazy(buffer) or buffer.is_inference())
@@ -83,7 +81,7 @@ def _noting_changes(modules: Sequence[nn.Module]) -> Iterator[_Buffers]:
     for module, name, buffer, version, value in before:
         # The normalisation kernels write their statistics without counting a version.
         tracks = module.training and getattr(module, "track_running_stats", False)
-        if tracks or getattr(module, name) is not buffer or count_writes(buffer) != version:
+        if tracks or getattr(module, name) is not buffer or _count_writes(buffer) != version:
             changed[module, name] = value
 
 
@@ -108,3 +106,8 @@ def _uncached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
+
+
+def _count_writes(tensor: Tensor) -> int:
+    """Unlike a comparison of values, this finds a change without a wait for the device."""
+    return tensor._version

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lightning_gather.losses._tiles._interface import HALF_GAIN, Logits, Pairs, Sums, Tile, Tiling
 
-CPU_TILING = Tiling(side=512, kept_bytes=128 * 2**20)  # a tile stays in a core's cache
-WIDE_CPU_TILING = Tiling(side=512, kept_bytes=256 * 2**20)  # a dearer product is worth more memory
+# A tile stays in a core's cache. From 32 MiB, malloc maps fresh pages on every call, and faulting
+# them in costs about as much as multiplying narrow vectors again.
+CPU_TILING = Tiling(side=512, kept_bytes=30 * 2**20)
+WIDE_CPU_TILING = Tiling(side=512, kept_bytes=256 * 2**20)
 GPU_TILING = Tiling(side=4096, kept_bytes=512 * 2**20)  # a tile outlasts its kernel launches
 
 _WIDE_FROM = 256

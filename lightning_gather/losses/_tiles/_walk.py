@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from lightning_gather.losses._tiles._products import add_product, write_product
 
 # Tiles start at multiples of this, so that a GPU's products get aligned operands.
 _ALIGNMENT = 64
-_HUGE_PAGES_FROM = 2**22
 
 
 class Walk:
@@ -82,7 +80,7 @@ class Walk:
     def _tiles(self, strip: slice, *, keep: bool = False) -> Iterator[Tile]:
         if keep and self._store is None:  # the first strip is the tallest
             needed = (strip.stop - strip.start) * len(self._columns)
-            self._store = self._new_store(min(self._room, needed))
+            self._store = self._new(min(self._room, needed))
         free = self._store if keep else None
         for rows in _spans(strip, self._height):
             for columns in self._column_spans:
@@ -111,15 +109,6 @@ class Walk:
 
     def _new(self, size: int) -> Tensor:
         return self._rows.new_empty(size, dtype=self._logits.rows.dtype)
-
-    def _new_store(self, size: int) -> Tensor:
-        dtype = self._logits.rows.dtype
-        if not self._rows.is_cpu or size * dtype.itemsize < _HUGE_PAGES_FROM:
-            return self._new(size)
-        # numpy asks for huge pages. Faulting in small ones can cost all that keeping saves.
-        raw = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % _ALIGNMENT
-        return torch.frombuffer(raw, dtype=dtype, count=size, offset=start)
 
 
 def _merge(log_sums: Tensor, more: Tensor) -> None:

@@ -45,24 +45,21 @@ def five_of_torcheval(batch):
     return step
 
 
-def one_epoch(metric, batch):
-    def step():
-        metric.reset()
-        metric.update(*batch)
-        return metric.compute()
-
-    return step
-
-
 def after_updates(metric, batches):
-    """A step that is the last update and `compute`, with the earlier updates in place."""
+    """A step that is the last update and `compute`. Lists do not grow from step to step."""
     for batch in batches[:-1]:
         metric.update(*batch)
-    lengths = {name: len(items) for name, items in metric.metric_state.items()}
+    members = [each for each in metric.modules() if isinstance(each, torchmetrics.Metric)]
+    lists = [
+        (member, name, len(state))
+        for member in members
+        for name, state in member.metric_state.items()
+        if isinstance(state, list)
+    ]
 
     def step():
-        for name, items in metric.metric_state.items():
-            del items[lengths[name] :]
+        for member, name, length in lists:
+            del getattr(member, name)[length:]
         metric.update(*batches[-1])
         return metric.compute()
 
@@ -79,7 +76,8 @@ def scenes(count):
     return guesses, [objects(4) for _ in range(count)]
 
 
-def compare(name, make, as_step, seconds, peer=None):
+def compare(name, make, batches, seconds, peer=None):
+    as_step = functools.partial(after_updates, batches=batches)
     steps = {"ours": as_step(fuse_sync(make())), "stock": as_step(make())}
     if peer:
         steps["torcheval"] = peer
@@ -101,8 +99,7 @@ def compare(name, make, as_step, seconds, peer=None):
 def time_five(args):
     batch = torch.rand(args.rows, dtype=torch.float64), torch.arange(args.rows) % 2
     name = f"five binary metrics, {args.rows} rows a rank"
-    epoch = functools.partial(one_epoch, batch=batch)
-    compare(name, five, epoch, args.seconds, five_of_torcheval(batch))
+    compare(name, five, [batch], args.seconds, five_of_torcheval(batch))
 
 
 def time_retrieval(args):
@@ -111,13 +108,14 @@ def time_retrieval(args):
         for _ in range(args.updates)
     ]
     name = f"RetrievalMAP, {args.updates} updates of 32 rows, 20 queries"
-    compare(name, RetrievalMAP, functools.partial(after_updates, batches=batches), args.seconds)
+    compare(name, RetrievalMAP, batches, args.seconds)
 
 
 def time_detection(args):
     batches = [scenes(5) for _ in range(max(1, args.images // dist.get_world_size() // 5))]
-    last = functools.partial(after_updates, batches=batches)
-    compare(f"MeanAveragePrecision, {args.images} images", MeanAveragePrecision, last, args.seconds)
+    compare(
+        f"MeanAveragePrecision, {args.images} images", MeanAveragePrecision, batches, args.seconds
+    )
 
 
 CASES = {"five": time_five, "retrieval": time_retrieval, "detection": time_detection}

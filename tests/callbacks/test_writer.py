@@ -155,27 +155,26 @@ def test_random_cases_with_many_runs_levels_and_rounds(ranks, tmp_path):
     assert ranks.run(write_random_cases, tmp_path) == [[]] * 3
 
 
-def peak_memory(path):
-    """Of a write of 48 MiB whose ids weigh as much as its values."""
+def test_memory_is_bounded_even_for_the_ids(tmp_path, monkeypatch):
+    """In one process, since stopping tracemalloc beside gloo's threads can crash Python."""
 
-    def report(steps):
-        ids = (np.arange(2**14) + 2**14 * int(steps)) * 7919 % (3 * 2**20)
+    def report(steps):  # 32 MiB in all, of which the ids are half
+        ids = (np.arange(2**14) + 2**14 * int(steps)) * 7919 % 2**21
         return {"id": ids, "value": ids}
 
+    monkeypatch.setattr(_spool, "_SORTED_AT_ONCE_BYTES", 2**19)
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(_spool, "_RUNS_IN_A_MERGE", 16)
+    monkeypatch.setattr(_final_write, "_ROUND_BYTES", 2**20)
+    write(tmp_path / "a.npy", loader(1), report=abs)  # so that no import is counted
     tracemalloc.start()
-    with (
-        mock.patch.multiple(_spool, _SORTED_AT_ONCE_BYTES=2**19, _BLOCK_BYTES=2**14),
-        mock.patch.object(_final_write, "_ROUND_BYTES", 2**20),
-    ):
-        write(path, loader(3 * 64, 1), report=report, keys="value", id_key="id")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
-def test_memory_is_bounded_even_for_the_ids(ranks, tmp_path):
-    assert max(ranks.run(peak_memory, tmp_path / "a.npy")) < 2**23
-    assert np.array_equal(read(tmp_path / "a.npy"), np.arange(3 * 2**20))
+    try:
+        write(tmp_path / "a.npy", loader(128, 1), report=report, keys="value", id_key="id")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**23
+    assert np.array_equal(read(tmp_path / "a.npy"), np.arange(2**21))
 
 
 @pytest.mark.parametrize("has_bar", [False, True])

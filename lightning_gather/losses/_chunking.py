@@ -1,8 +1,9 @@
 """GradCache: an encoder's output for a whole batch, in the memory of one chunk."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._internals import never_compiled
+from lightning_gather.collectives._precision import full_precision
 from lightning_gather.collectives._routing import find_route
 from lightning_gather.collectives._structure import (
     PLAIN_TYPES,
@@ -75,21 +77,24 @@ def chunked_forward(
     size = chunk_size if count == math.ceil(rows / chunk_size) else math.ceil(rows / count)
     sizes = [max(0, min(size, rows - index * size)) for index in range(count)]
     by_tensor = [x.split(sizes) if x.shape[:1] == (rows,) else [x] * count for x in tensors]
+    # A copy, since the caller may change its containers before the replay.
+    arguments = _map_tensors(lambda tensor: tensor, (args, kwargs))
 
     def run(pieces: Sequence[Tensor]) -> Any:
         # New containers for each run, since some encoders write into the dict that they are given.
         remaining = iter(pieces)
-        own_args, own_kwargs = _map_tensors(lambda _: next(remaining), (args, kwargs))
+        own_args, own_kwargs = _map_tensors(lambda _: next(remaining), arguments)
         # A view, such as a first token, would keep the whole activation that it is part of.
         return _map_tensors(torch.clone, encoder(*own_args, **own_kwargs))
 
-    outputs = [
-        run_and_replay(functools.partial(run, pieces), pieces, modules)
-        if torch.is_grad_enabled()
-        else run(pieces)
-        for pieces in zip(*by_tensor, strict=True)
-    ]
-    return _join(outputs, sizes, "output")
+    chunks = zip(*by_tensor, strict=True)
+    if torch.is_grad_enabled():
+        with _refusing_ddp(modules):
+            outputs = [run_and_replay(functools.partial(run, x), x, modules) for x in chunks]
+    else:
+        outputs = list(map(run, chunks))
+    with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
+        return _join(outputs, sizes, "output")
 
 
 def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> None:
@@ -102,12 +107,23 @@ def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> N
             f"chunked_forward has no option {reserved[0]}, and keywords that start with chunk_ do "
             "not reach the encoder. Bind it to the encoder with functools.partial."
         )
-    inside = encoder.modules() if isinstance(encoder, nn.Module) else ()
-    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in inside):
+
+
+@contextlib.contextmanager
+def _refusing_ddp(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Only a call counts, since a function may see a DDP wrapper that it does not use."""
+
+    def refuse(*_: Any) -> None:
         raise TypeError(
             "encoder is wrapped in DistributedDataParallel, which expects one forward pass for "
             "each backward pass. Call chunked_forward inside the module that DDP wraps."
         )
+
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+        yield
 
 
 def _communicates(module: nn.Module) -> bool:

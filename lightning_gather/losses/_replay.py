@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _Buffers = dict[tuple[nn.Module, str], Tensor]
+_Modes = dict[nn.Module, bool]
 _SEARCH_DEPTH = 3
 _MOST_ITEMS = 16
 
@@ -45,15 +46,18 @@ def run_and_replay(
 ) -> Any:
     """The result of ``run``, whose backward pass first runs it again from the same state.
 
-    That state is the random generators, autocast, and the buffers of ``modules``. What the replay
-    does to the buffers is dropped, so BatchNorm's statistics see each chunk once.
+    That state is the random generators, autocast, the default dtype, and the buffers and training
+    flags of ``modules``. What the replay does to the buffers is dropped, so BatchNorm's statistics
+    see each chunk once.
     """
     earlier: list[_Buffers] = []
+    # Lightning's true precisions set the default dtype for the step, but not for its backward pass.
+    dtype, modes = torch.get_default_dtype(), {module: module.training for module in modules}
 
     def run_or_replay(*_: Tensor) -> Any:
         with _uncached_casts():
             if earlier:
-                with _swapped_in(earlier[0]):
+                with _swapped_in(earlier[0]), _default_dtype(dtype), _in_modes(modes):
                     return run()
             with _noting_changes(modules) as changed:
                 earlier.append(changed)
@@ -95,6 +99,28 @@ def _swapped_in(buffers: _Buffers) -> Iterator[None]:
     finally:
         for place, value in current.items():
             setattr(*place, value)
+
+
+@contextlib.contextmanager
+def _in_modes(modes: _Modes) -> Iterator[None]:
+    switched = [module for module, training in modes.items() if module.training != training]
+    try:
+        for module in switched:
+            module.training = modes[module]
+        yield
+    finally:
+        for module in switched:
+            module.training = not modes[module]
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    current = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
 
 
 @contextlib.contextmanager

@@ -57,6 +57,28 @@ def test_dropout_and_buffers_are_replayed_and_advance_once(reach):
     assert_close(*outcomes)
 
 
+def test_the_replay_ignores_what_changed_after_the_call():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.5)).double()
+    outcomes = []
+
+    def encode(batch):
+        return own(batch["x"] * batch["gain"] + torch.randn(batch["x"].shape))
+
+    for forward in (functools.partial(chunked_forward, encode, chunk_size=5), encode):
+        own = copy.deepcopy(model)
+        torch.manual_seed(1)
+        batch = {"x": torch.randn(5, 4, dtype=torch.float64), "gain": 1.0}
+        torch.set_default_dtype(torch.float64)  # as in a step under precision="64-true"
+        try:
+            output = forward(batch)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        batch |= {"gain": 2.0, "embeddings": output}
+        outcomes.append(outcome(own.eval(), output))
+        assert not own[1].training
+    assert_close(*outcomes)
+
+
 def test_the_temperature_counts_once():
     model = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 3), CLIPLoss()]).double()
     x, y = torch.randn(2, 9, 4, dtype=torch.float64)
@@ -134,6 +156,12 @@ def test_under_autocast_the_chunks_add_up_in_float32():
         assert torch.is_autocast_cache_enabled()
     output.sum().backward()
     assert (output.dtype, model.weight.grad) == (torch.bfloat16, 260)  # bfloat16 stops at 256
+
+
+def test_outputs_keep_a_half_dtype_that_is_not_autocasts():
+    with torch.autocast("cpu", torch.bfloat16):
+        output = chunked_forward(torch.Tensor.half, torch.ones(3), chunk_size=2)
+    assert_close(output, torch.ones(3).half())
 
 
 def test_a_compiled_encoder_in_a_compiled_step():

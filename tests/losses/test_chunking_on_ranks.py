@@ -117,13 +117,19 @@ def test_only_a_group_makes_the_ranks_agree_on_the_chunks(ranks):
 def refusals():
     batch, size = torch.ones(4, 2), 0 if dist.get_rank() == 1 else 2
     wrapped = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-    return (
+    errors = (
         error_of(chunked_forward, nn.SyncBatchNorm(2), batch, chunk_size=size),
         error_of(chunked_forward, wrapped, batch, chunk_size=2),
+        error_of(chunked_forward, lambda x: wrapped(x), batch, chunk_size=2),
     )
+    with torch.no_grad():
+        expected = wrapped(batch)
+        assert_close(chunked_forward(wrapped, batch, chunk_size=1 + size), expected, 1e-6)
+    assert_close(chunked_forward(lambda x: wrapped.module(x), batch, chunk_size=2), expected, 1e-6)
+    return errors
 
 
 def test_refusals_reach_every_rank(ranks):
-    bad_size, wrapped = zip(*ranks.run(refusals), strict=True)
+    bad_size, wrapped, in_a_function = zip(*ranks.run(refusals), strict=True)
     assert "rank 1: chunk_size must be" in the_same_error(bad_size, ValueError)
-    assert "inside the module that DDP wraps" in the_same_error(wrapped, TypeError)
+    assert "inside the module that DDP wraps" in the_same_error(wrapped + in_a_function, TypeError)

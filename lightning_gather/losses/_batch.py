@@ -43,6 +43,16 @@ class Batch:
         """Whether rows and columns are the same vectors."""
         return self.offer.share.columns is None
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether all ranks' inputs are, with a scale that the logits' dtype can hold."""
+        facts, lowest_bias = self.anywhere, min(facts.bias for facts in self.by_rank)
+        lengths = facts.longest_row + facts.longest_column + facts.longest_negative
+        return (
+            math.isfinite(lengths + facts.bias + lowest_bias)
+            and facts.scale * LOG2_E <= torch.finfo(self.logits.rows.dtype).max
+        )
+
 
 def gather_batch(route: Route, call: str, make_offer: Callable[[], Offer]) -> Batch:
     """Every rank must call this. All raise if ``make_offer`` fails on any."""
@@ -115,6 +125,9 @@ def _check_agreement(route: Route, call: str, by_rank: list[Facts]) -> None:
         given = {rank: has for rank, (count, has) in zip(route.ranks, states, strict=True) if count}
         if len(set(given.values())) > 1:
             raise differs(name, ((rank, "given" if has else "None") for rank, has in given.items()))
+    lacks_ids = any(facts.rows and not facts.has_ids for facts in by_rank)
+    if lacks_ids and any(facts.negatives and facts.has_negative_ids for facts in by_rank):
+        raise ValueError(f"{call}: negative_ids needs ids, but ids is None.")
 
 
 def _format(matrix: Tensor) -> str:

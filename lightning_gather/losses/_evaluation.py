@@ -28,10 +28,10 @@ def evaluate(
     """
     agreed["normalize"] = bool(settings.normalize)
     call = f"{name}({', '.join(f'{key}={value}' for key, value in agreed.items())})"
-    batch = gather_batch(find_route(group), call, lambda: Offer(describe(), settings))
+    with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
+        batch = gather_batch(find_route(group), call, lambda: Offer(describe(), settings))
     facts, inputs, columns = batch.anywhere, batch.offer.inputs, batch.logits.columns
-    lengths = facts.longest_row + facts.longest_column + facts.longest_negative
-    is_finite = math.isfinite(lengths + facts.scale + facts.bias + batch.logits.bias)
+    is_finite = batch.is_finite
     if is_finite and batch.size:
         with full_precision(columns.values.device.type):
             outcome = core(batch)

@@ -143,9 +143,9 @@ def info_nce_loss(
         check_smoothing(label_smoothing)
         rows, columns = checked_pairs(queries=queries, documents=documents)
         share = Share(rows, columns, "documents", ids=checked_ids("ids", ids, rows))
-        if negative_ids is not None and (negatives is None or (ids is None and len(rows))):
-            raise ValueError("negative_ids needs both negatives and ids, but one of them is None.")
         if negatives is None:
+            if negative_ids is not None and len(negative_ids):
+                raise ValueError("negative_ids needs negatives, but negatives is None.")
             return share
         return share._replace(
             negatives=checked_negatives(negatives, columns),

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_gather.collectives._autograd import graph_anchor
 
@@ -36,23 +35,44 @@ def attach_gradients(outcome: Outcome, inputs: Sequence[Any]) -> Tensor:
         for given, gradient in needed
     ]
     results = [outcome.loss, *known]
-    return _KnownGradients.apply(results, graph_anchor(), *(given for given, _ in needed))
+    loss, _ = _KnownGradients.apply(results, graph_anchor(), *(given for given, _ in needed))
+    return loss
 
 
 class _KnownGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[Tensor], anchor: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, results: list[Tensor], anchor: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         loss, *gradients = results
-        ctx.save_for_backward(*gradients)
+        link = anchor.new_empty(0)  # as an output, it leads to the inputs without holding them
+        ctx.save_for_backward(link, *gradients)
         ctx.devices = [given.device for given in inputs]
-        return loss
+        return loss, link
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, weight: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        link, *gradients = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = [_NoSecondDerivative.apply(gradient, link) for gradient in gradients]
         # The weight applies in full precision; autograd then rounds to each input's dtype.
         scaled = [
             (gradient * weight.to(gradient.device)).to(device)
-            for gradient, device in zip(ctx.saved_tensors, ctx.devices, strict=True)
+            for gradient, device in zip(gradients, ctx.devices, strict=True)
         ]
         return None, None, *scaled
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """``once_differentiable`` would let the gradients pass for constants."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, link: Tensor) -> Tensor:
+        return gradient
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> None:
+        raise RuntimeError(
+            "The losses of lightning_gather have no second derivative. Detach their gradients, or "
+            "compute a dense loss on the result of all_gather."
+        )

@@ -34,10 +34,8 @@ def checked_pairs(**sides: Any) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def checked_negatives(negatives: Any, documents: Tensor) -> Tensor | None:
-    if negatives is None:
-        return None
-    negatives = checked_vectors("negatives", negatives, grouped=True)
+def checked_negatives(given: Any, documents: Tensor) -> Tensor:
+    negatives = checked_vectors("negatives", given, grouped=True)
     if len(negatives) and len(documents):
         names = "negatives and documents"
         _check_equal(f"{names} must have one width", negatives.shape[1], documents.shape[1])
@@ -56,7 +54,8 @@ def checked_ids(name: str, ids: Any, vectors: Tensor) -> Tensor | None:
     if ids.numel() and (ids.is_floating_point() or ids.is_complex()):
         raise TypeError(f"{name} must hold integers, but got {ids.dtype}.")
     shape = tuple(vectors.shape[:-1] or vectors.shape)
-    if ids.shape not in (shape, (math.prod(shape),)):
+    count = math.prod(shape)
+    if ids.shape not in (shape, (count,)) and (count or ids.numel()):
         raise ValueError(
             f"{name} must have shape {shape}, one for each row, but got {tuple(ids.shape)}."
         )

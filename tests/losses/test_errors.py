@@ -1,3 +1,6 @@
+import math
+
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -32,8 +35,7 @@ BAD = [
     ("info_nce", {"negatives": torch.ones(2, 4)}, ValueError, "one width, but got 4 and 3"),
     ("info_nce", {"negatives": torch.ones(3)}, ValueError, "or (rows, k, width), but got (3,)"),
     ("info_nce", {"negative_ids": IDS[:1]}, ValueError, "negative_ids must have shape (2,)"),
-    ("info_nce", {"negative_ids": IDS, "ids": None}, ValueError, "negative_ids needs both"),
-    ("info_nce", {"negative_ids": IDS, "negatives": None}, ValueError, "negative_ids needs both"),
+    ("info_nce", {"negative_ids": IDS, "negatives": None}, ValueError, "needs negatives"),
     ("nt_xent", {"view2": ONES[:1]}, ValueError, "view1 and view2 must have one shape"),
     ("supcon", {"labels": None}, TypeError, "labels must hold integers"),
     ("supcon", {"labels": IDS[:, None]}, ValueError, "labels must have shape (2,)"),
@@ -86,3 +88,32 @@ def test_negatives_of_a_rank_with_no_documents_must_fit_too(ranks):
     message = the_same_error(ranks.run(with_negatives_apart), GatherMismatchError)
     assert "documents have width 3" in message
     assert "negatives have width 4" in message
+
+
+def with_negative_ids_alone(apart):
+    has_negatives = not apart or dist.get_rank() == 1
+    pairs = NONE if apart and has_negatives else ONES
+    extras = {"negatives": ONES, "negative_ids": IDS} if has_negatives else {}
+    return error_of(losses.info_nce_loss, pairs, pairs, 5.0, **extras)
+
+
+def test_negative_ids_need_ids_whichever_rank_holds_them(ranks):
+    errors = [with_negative_ids_alone(False), *ranks.run(with_negative_ids_alone, True)]
+    assert "negative_ids needs ids" in the_same_error(errors, ValueError)
+
+
+@pytest.mark.parametrize("negatives", [None, NONE, torch.empty(2, 0, 3)])
+@pytest.mark.parametrize("negative_ids", [[], torch.empty(0, 4)])
+def test_no_negatives_may_have_no_ids_in_any_shape(negatives, negative_ids):
+    loss = call("info_nce", {"negatives": negatives, "negative_ids": negative_ids})
+    assert loss.item() == pytest.approx(math.log(2))
+
+
+def test_a_second_derivative_is_refused_and_never_left_out():
+    encoder, x = torch.nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    loss = call("clip", {"a": encoder(x), "b": x.detach()})
+    expected = torch.autograd.grad(loss, x, retain_graph=True)[0]
+    gradient = torch.autograd.grad(loss, x, create_graph=True)[0]
+    assert torch.equal(gradient, expected)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.square().sum(), encoder.weight)

@@ -65,6 +65,23 @@ def test_a_batch_of_many_full_tiles(loss):
     assert_close(in_one_process(case), densely(case))
 
 
+def with_some_ranks_frozen(cases, frozen_by_rank):
+    frozen = frozen_by_rank[dist.get_rank()]
+    return [in_one_process(own_part(case)._replace(frozen=frozen)) for case in cases]
+
+
+def test_ranks_may_freeze_different_inputs(ranks):
+    cases = [Case(x, arguments_for(x, 9, negatives=4), (4, 2, 3), (1, 1, 2)) for x in LOSSES]
+    first, last = ([names[side] for names in VECTORS.values()] for side in (0, -1))
+    frozen_by_rank = first, last, (*first, *last, "negatives", *NUMBERS)
+    for rank, results in enumerate(ranks.run(with_some_ranks_frozen, cases, frozen_by_rank)):
+        for case, actual in zip(cases, results, strict=True):
+            for name, whole in densely(case).items():
+                split = case.negative_split if name == "negatives" else case.split
+                expected = 3 * whole.split(split)[rank] if whole.ndim else whole
+                assert_close(actual[name], None if name in frozen_by_rank[rank] else expected)
+
+
 def with_totals_sent_apart(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_sums, "_FUSED_BYTES", 0)
@@ -114,6 +131,8 @@ def test_a_nan_shows_on_every_rank_and_in_every_gradient(ranks):
             arguments[name][-1, 0] = poison
             cases.append(Case(loss, arguments, (6, 0, 1), (0, 3, 0)))
         cases.append(Case(loss, arguments_for(loss, 7, scale=poison), (6, 0, 1)))
+    too_large = arguments_for("clip_loss", 7, scale=3e38)
+    cases.append(Case("clip_loss", too_large, (6, 0, 1)).to(torch.float32))
     for result in over_ranks(ranks, cases):
         assert all(value.isnan().all() for value in result.values()), result
 

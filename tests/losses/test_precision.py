@@ -58,11 +58,12 @@ def test_half_precision_on_a_cpu_is_float32_on_the_same_inputs(loss, dtype):
     case = Case(loss, arguments_for(loss, 20, scale=100.0, negatives=3)).to(dtype)
     case.arguments[VECTORS[loss][0]][3] = 0
     expected = in_one_process(case.to(torch.float32))
-    with torch.autocast("cpu", dtype):
-        actual = in_one_process(case)
-    for name, ours in actual.items():
-        assert ours.isfinite().all()
-        assert torch.equal(ours, expected[name].to(ours.dtype))
+    for autocast_dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast("cpu", autocast_dtype):
+            actual = in_one_process(case)
+        for name, ours in actual.items():
+            assert ours.isfinite().all()
+            assert torch.equal(ours, expected[name].to(ours.dtype))
 
 
 def check_half(actual, exact, dtype):

@@ -30,6 +30,8 @@ def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     ones = torch.ones(8, 8, dtype=dtype, device=device)
     try:
         write_product(torch.empty_like(ones, dtype=torch.float32), ones, ones, 1)
+    except torch.OutOfMemoryError:  # no answer to remember: peers would multiply another dtype
+        raise
     except (TypeError, RuntimeError):
         return False
     return True

@@ -51,6 +51,7 @@ def run_and_replay(
     see each chunk once.
     """
     earlier: list[_Buffers] = []
+    failures: list[Exception] = []
     # Lightning's true precisions set the default dtype for the step, but not for its backward pass.
     dtype, modes = torch.get_default_dtype(), {module: module.training for module in modules}
 
@@ -61,14 +62,22 @@ def run_and_replay(
                     return run()
             with _noting_changes(modules) as changed:
                 earlier.append(changed)
-                return run()
+                try:
+                    return run()
+                except Exception as error:
+                    # torch 2.6 would leave the checkpoint's hooks on while the error lives.
+                    failures.append(error)
+                    return None
 
     # Of the accelerators, a checkpoint replays those that its arguments are on.
     parameters = (parameter for module in modules for parameter in module.parameters(False))
     devices = {tensor.device for tensor in (*inputs, *parameters) if not tensor.is_meta}
     markers = [torch.empty(0, device=device) for device in devices]
     # A reentrant checkpoint would finish a backward pass, and so DDP's average, for each chunk.
-    return checkpoint(run_or_replay, *markers, *inputs, use_reentrant=False)
+    result = checkpoint(run_or_replay, *markers, *inputs, use_reentrant=False)
+    if failures:
+        raise failures.pop()
+    return result
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_gather.losses import CLIPLoss, chunked_forward
-from tests.checks import assert_close
+from tests.checks import assert_close, error_of
 
 
 def one_chunk_after_another(encoder, batch, chunk_size):
@@ -162,6 +162,14 @@ def test_outputs_keep_a_half_dtype_that_is_not_autocasts():
     with torch.autocast("cpu", torch.bfloat16):
         output = chunked_forward(torch.Tensor.half, torch.ones(3), chunk_size=2)
     assert_close(output, torch.ones(3).half())
+
+
+def test_autograd_works_while_an_encoders_error_is_handled():
+    model = nn.Linear(4, 1)
+    error = error_of(chunked_forward, model, torch.ones(3, 5), chunk_size=2)
+    model(torch.ones(3, 4)).sum().backward()
+    assert "shapes cannot be multiplied" in str(error)
+    assert_close(model.weight.grad, torch.full((1, 4), 3.0))
 
 
 def test_a_compiled_encoder_in_a_compiled_step():

@@ -16,6 +16,8 @@ import torch.distributed as dist
 GROUP_TIMEOUT = timedelta(seconds=30)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 _TASK_SECONDS = 120
+# Imported once, not by each rank of each new pool. Every optimizer loads the compiler.
+_PRELOADED = ["lightning_gather.strategies", "pytest", "torch._dynamo"]
 
 
 class RankPool:
@@ -28,7 +30,7 @@ class RankPool:
     def __init__(self, folder, size=3):
         self._folder, self._size = folder, size
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["lightning_gather.strategies", "pytest"])
+        self._context.set_forkserver_preload(_PRELOADED)
         self._workers = []
         self._setting = None
         self._stores = 0

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg, multi_threaded_pg
 
 from lightning_gather import all_gather, gather
-from lightning_gather.collectives import _frames, _pairwise, _routing
-from lightning_gather.losses import clip_loss
+from lightning_gather.collectives import _agreement, _frames, _pairwise, _routing
+from lightning_gather.losses import clip_loss, info_nce_loss
 from tests.checks import TensorMemory, assert_close, assert_same, own_rows, recorded_calls
 from tests.ranks import GROUP_TIMEOUT
 
@@ -86,12 +86,12 @@ def test_a_gather_on_1024_ranks(fake_world):
     with recorded_calls() as calls, TensorMemory() as memory:
         result = all_gather(own)
     assert result.shape == (16 * FAKES, 256)
-    assert [call.nbytes for call in calls] == [2**19, result.nbytes]
-    assert memory.peak <= result.nbytes + 2**20
+    assert [call.nbytes for call in calls] == [2**20, result.nbytes]
+    assert memory.peak <= result.nbytes + 2**21
     with recorded_calls() as calls:
         result.sum().backward()
     assert [(call.split("_")[1], call.nbytes) for call in calls] == [
-        ("gather", 2**19),
+        ("gather", 2**20),
         ("scatter", result.nbytes),
     ]
 
@@ -106,9 +106,16 @@ def test_a_loss_on_1024_ranks(fake_world):
     assert memory.peak <= 3.2 * side
 
 
+def test_a_loss_with_every_option_still_fits_its_header_on_1024_ranks(fake_world):
+    a, ids = torch.randn(2, 8).bfloat16(), torch.arange(2)
+    with mock.patch.object(_agreement, "exchange_blocks") as fetch_long_notes:
+        info_nce_loss(a, a, 10.0, negatives=a, ids=ids, negative_ids=ids)
+    fetch_long_notes.assert_not_called()
+
+
 def test_the_gloo_header_takes_ten_steps_on_1024_ranks(fake_world):
     channel = _routing.find_route().header_channel
     with recorded_calls() as calls:
         _pairwise.gather_equal(channel, torch.zeros(_frames.frame_bytes(FAKES), dtype=torch.uint8))
     assert calls == ["isend"] * int(math.log2(FAKES))
-    assert sum(call.nbytes for call in calls) < 2**19
+    assert sum(call.nbytes for call in calls) < 2**20

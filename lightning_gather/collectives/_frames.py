@@ -30,8 +30,11 @@ class Frame(NamedTuple):
 
 
 def frame_bytes(world_size: int) -> int:
-    """Every rank receives every frame, so frames shrink as the world grows."""
-    return min(8192, max(512, 2**18 // world_size // 16 * 16))
+    """Every rank receives every frame, so frames shrink as the world grows.
+
+    The smallest still holds the schema of any loss.
+    """
+    return min(8192, max(1024, 2**18 // world_size // 16 * 16))
 
 
 def room_for_payload(note: bytes, size: int) -> int:

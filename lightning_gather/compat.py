@@ -19,7 +19,13 @@ from lightning_gather.collectives._agreement import agree
 from lightning_gather.collectives._errors import shorten
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._internals import never_compiled
-from lightning_gather.collectives._routing import ALONE, find_route, world_device, world_route
+from lightning_gather.collectives._routing import (
+    ALONE,
+    find_route,
+    place_in_world,
+    world_device,
+    world_route,
+)
 
 __all__ = [
     "GatherLayer",
@@ -41,12 +47,12 @@ __all__ = [
 
 def get_rank() -> int:
     """This process's global rank, or 0."""
-    return world_route().rank
+    return place_in_world()[0]
 
 
 def get_world_size() -> int:
     """The number of ranks in the world, or 1."""
-    return world_route().size
+    return place_in_world()[1]
 
 
 def is_main() -> bool:
@@ -60,6 +66,7 @@ def barrier() -> None:
     agree(world_route(), "barrier")
 
 
+@never_compiled
 def get_dist_device() -> torch.device | None:
     """The current CUDA device under NCCL, the CPU under gloo, and else None."""
     return world_device()
@@ -81,6 +88,7 @@ def varsize_gather_nograd(x: Tensor) -> Tensor:
     return dist_gather_nograd(x)
 
 
+@never_compiled
 def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
     """The rows of all ranks, detached. ``verbose`` prints a line if there is no process group."""
     if verbose and find_route() is ALONE:
@@ -154,9 +162,16 @@ def all_gather_multigpu(
 
     The work is done on return. With ``async_op=True`` the result is a handle with ``wait()``.
     """
+
+    def checked() -> Rows:
+        if not _is_list_of(Tensor, input_tensor_list):
+            raise TypeError("input_tensor_list must be a list of tensors, one for each device.")
+        if not _is_list_of(Sequence, output_tensor_lists):
+            raise TypeError("output_tensor_lists must be a list of lists, one for each device.")
+        return Rows(input_tensor_list)
+
     route, call = find_route(group), "all_gather_multigpu"
-    options = Options(root="input_tensor_list")
-    gathered = exchange(route, call, lambda: Rows(input_tensor_list), options)
+    gathered = exchange(route, call, checked, Options(root="input_tensor_list"))
     # A second agreement, as the lists can be checked only against what was gathered.
     agree(route, f"{call}(outputs)", failure=_misfit(output_tensor_lists, gathered))
     with torch.no_grad():
@@ -166,11 +181,16 @@ def all_gather_multigpu(
     return _Finished() if async_op else None
 
 
+def _is_list_of(kind: type, items: Any) -> bool:
+    return isinstance(items, Sequence) and all(isinstance(item, kind) for item in items)
+
+
 def _misfit(output_lists: Sequence[Sequence[Tensor]], gathered: Rows) -> ValueError | None:
-    def formats(tensors: Any) -> list[str]:
-        if not isinstance(tensors, Sequence) or not all(isinstance(t, Tensor) for t in tensors):
-            return [type(tensors).__name__]
-        return [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in tensors]
+    def formats(items: Sequence[Any]) -> list[str]:
+        return [
+            f"{item.dtype} {tuple(item.shape)}" if isinstance(item, Tensor) else type(item).__name__
+            for item in items
+        ]
 
     for index, outputs in enumerate(output_lists):
         if formats(outputs) != formats(gathered):

@@ -77,6 +77,8 @@ def fail_on_last(case):
         "part_size": lambda: compat.gather_tensors_batch(ARRAYS[2], part_size=2 - 2 * is_last),
         "ret_rank": lambda: compat.gather_tensors_batch(ARRAYS[2], ret_rank=3 * is_last),
         "data": lambda: compat.evenly_divisible_all_gather([1] if is_last else one),
+        "input_tensor_list": lambda: compat.all_gather_multigpu([], one if is_last else [one]),
+        "output_tensor_lists": lambda: compat.all_gather_multigpu(None if is_last else [], [one]),
         "output_tensor_lists[0]": lambda: compat.all_gather_multigpu(
             [[one] * (3 - is_last)], [one]
         ),
@@ -84,9 +86,35 @@ def fail_on_last(case):
     return error_of(calls[case])
 
 
-@pytest.mark.parametrize("case", ["part_size", "ret_rank", "data", "output_tensor_lists[0]"])
-def test_a_bad_argument_on_one_rank_raises_on_all(ranks, case):
-    assert f"rank 2: {case} must be" in the_same_error(ranks.run(fail_on_last, case), ValueError)
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [
+        *(
+            (case, ValueError)
+            for case in ("part_size", "ret_rank", "data", "output_tensor_lists[0]")
+        ),
+        *((case, TypeError) for case in ("input_tensor_list", "output_tensor_lists")),
+    ],
+)
+def test_a_bad_argument_on_one_rank_raises_on_all(ranks, case, kind):
+    assert f"rank 2: {case} must be" in the_same_error(ranks.run(fail_on_last, case), kind)
+
+
+def check_compiled():
+    @torch.compile(backend="eager")
+    def step(x):
+        compat.barrier()
+        x = compat.all_gather_op(x.to(compat.get_dist_device()), verbose=True)
+        return (
+            torch.cat(compat.GatherLayer.apply(x[compat.get_rank()][None]))
+            * compat.get_world_size()
+        )
+
+    return step(torch.tensor([dist.get_rank()])).tolist()
+
+
+def test_inside_compiled_code(ranks):
+    assert ranks.run(check_compiled) == [[0, 3, 6]] * 3
 
 
 def barrier_beside_a_gather():

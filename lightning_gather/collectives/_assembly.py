@@ -84,7 +84,7 @@ def _allocate_on_host(output: Output) -> tuple[Any, Sequence[Tensor]]:
         sizes = [part.nbytes for part in parts]
         texts = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").split_with_sizes(sizes)
         return list(texts), texts
-    if all(part.leaf.dtype == output.leaf.dtype for part in parts):
+    if output.dim is None or all(part.leaf.dtype == output.leaf.dtype for part in parts):
         whole = np.empty(output.leaf.shape, array_dtype(output.leaf.dtype))
         return whole, _sinks_in(array_bytes(whole), output)
     strings = [np.empty(part.leaf.shape, array_dtype(part.leaf.dtype)) for part in parts]

@@ -5,24 +5,30 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_gather.collectives._agreement import agree, short_name
 from lightning_gather.collectives._assembly import Assembly
 from lightning_gather.collectives._plan import Output
 from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.collectives._routing import Route
-from lightning_gather.collectives._transport import communicating, sum_to_owners
+from lightning_gather.collectives._sums import sum_pieces
+from lightning_gather.collectives._transport import communicating, reduce_everywhere
 
 
 class _Record(NamedTuple):
     route: Route
     call: str
     outputs: list[Output]
+    chunk_bytes: int | None
 
 
 def attach_backward(
-    route: Route, call: str, ticket: int, assembly: Assembly, blocks: Sequence[Tensor]
+    route: Route,
+    call: str,
+    ticket: int,
+    assembly: Assembly,
+    blocks: Sequence[Tensor],
+    chunk_bytes: int | None,
 ) -> None:
     """Put the filled tensors of ``assembly`` into the graph, as one node behind ``blocks``."""
     outputs = assembly.plan.outputs
@@ -30,7 +36,8 @@ def attach_backward(
     if not indices:
         return
     # The ticket tells apart two gathers whose backward passes the ranks reach in different orders.
-    record = _Record(route, f"{call}.backward(of call {ticket})", [outputs[i] for i in indices])
+    call = f"{call}.backward(of call {ticket})"
+    record = _Record(route, call, [outputs[index] for index in indices], chunk_bytes)
     results = [assembly.buffers[index] for index in indices]
     attached = _Gathered.apply(record, results, graph_anchor(), *blocks)
     for index, result in zip(indices, attached, strict=True):
@@ -43,36 +50,76 @@ def graph_anchor() -> Tensor:
 
 
 class _Gathered(torch.autograd.Function):
+    """From this rank's blocks to the joined results, which have already arrived."""
+
     @staticmethod
     def forward(
-        ctx: Any, record: _Record, results: list[Tensor], anchor: Tensor, *blocks: Tensor
+        ctx: Any, record: _Record, results: list[Tensor], anchor: Tensor, *blocks: Tensor | None
     ) -> tuple[Tensor, ...]:
         ctx.record = record
         # An input with no rows gets an empty gradient, so that DDP sees its encoder take part.
         ctx.empty_gradients = [
-            torch.empty_like(block) if block.numel() == 0 else None for block in blocks
+            None if block is None or block.numel() else torch.empty_like(block) for block in blocks
         ]
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        route, call, outputs = ctx.record
-        agree(route, call)
-        # For each device type and dtype, each rank's pieces by the position of their block.
-        lanes: dict[tuple[str, torch.dtype], list[dict[int, Tensor]]] = {}
-        for output, gradient in zip(outputs, gradients, strict=True):
-            key = output.leaf.device, accumulation_dtype(gradient.dtype)
-            for part, piece in zip(output.parts, _by_part(output, gradient), strict=True):
-                if part.leaf.requires_grad and piece.numel():
-                    lane = lanes.get(key) or lanes.setdefault(key, [{} for _ in route.ranks])
-                    lane[part.source][part.position] = piece
-        own = list(ctx.empty_gradients)
-        for (_, dtype), lane in lanes.items():
-            with communicating(short_name(call)):
-                for position, total in _sum_lane(route, lane, dtype).items():
-                    own[position] = total
-        return None, None, None, *own
+        gradients = tuple(gradient.to_dense() for gradient in gradients)
+        # New tensors, since a retained graph may hand them out again.
+        own = [None if each is None else torch.empty_like(each) for each in ctx.empty_gradients]
+        if torch.is_grad_enabled():  # create_graph=True
+            return None, None, None, *_Summed.apply(ctx.record, own, graph_anchor(), *gradients)
+        return None, None, None, *_sum_gradients(ctx.record, own, gradients)
+
+
+class _Summed(torch.autograd.Function):
+    """The backward pass of ``_Gathered``, whose own backward pass is the gather again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, record: _Record, own: list[Tensor | None], anchor: Tensor, *gradients: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        ctx.record = record._replace(call=f"{record.call} again")
+        ctx.formats = [(gradient.shape, gradient.dtype, gradient.device) for gradient in gradients]
+        return tuple(_sum_gradients(record, own, gradients))
+
+    @staticmethod
+    def backward(ctx: Any, *blocks: Tensor | None) -> tuple[Tensor | None, ...]:
+        route, call, outputs, _ = ctx.record
+        agree(route, f"{call} twice")
+        results = []
+        # As a sum of zeros and each rank's rows, which is simple, and second derivatives are rare.
+        with torch.no_grad(), communicating(short_name(call)):
+            for output, (shape, dtype, device) in zip(outputs, ctx.formats, strict=True):
+                whole = torch.zeros(shape, dtype=accumulation_dtype(dtype), device=device)
+                for part, piece in zip(output.parts, _by_part(output, whole), strict=True):
+                    block = blocks[part.position] if part.source == route.rank else None
+                    if block is not None and piece.numel():
+                        piece.copy_(block.to_dense())
+                results.append(reduce_everywhere(route, whole.view(-1)).view(shape).to(dtype))
+        return None, None, None, *_Gathered.apply(ctx.record, results, graph_anchor(), *blocks)
+
+
+def _sum_gradients(
+    record: _Record, own: list[Tensor | None], gradients: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Fill in ``own``, which has a place for the gradient of each of this rank's blocks."""
+    route, call, outputs, chunk_bytes = record
+    agree(route, call)
+    pieces: list[list[Tensor]] = [[] for _ in route.ranks]
+    positions = []
+    for output, gradient in zip(outputs, gradients, strict=True):
+        for part, piece in zip(output.parts, _by_part(output, gradient), strict=True):
+            if part.leaf.requires_grad and piece.numel():
+                pieces[part.source].append(piece)
+                if part.source == route.rank:
+                    positions.append(part.position)
+    with communicating(short_name(call)):
+        totals = sum_pieces(route, pieces, chunk_bytes)
+    for position, total in zip(positions, totals, strict=True):
+        own[position] = total
+    return own
 
 
 def _by_part(output: Output, gradient: Tensor) -> Sequence[Tensor]:
@@ -82,16 +129,3 @@ def _by_part(output: Output, gradient: Tensor) -> Sequence[Tensor]:
         return gradient.unbind()
     sizes = [part.leaf.shape[output.dim] for part in output.parts]
     return gradient.split_with_sizes(sizes, output.dim)
-
-
-def _sum_lane(route: Route, lane: list[dict[int, Tensor]], dtype: torch.dtype) -> dict[int, Tensor]:
-    pieces = [piece for by_position in lane for piece in by_position.values()]
-    flat = torch.cat([piece.reshape(-1).to(pieces[0].device, dtype) for piece in pieces])
-    sizes = [sum(piece.numel() for piece in by_position.values()) for by_position in lane]
-    total = sum_to_owners(route, flat, sizes)
-    own = lane[route.rank]
-    totals = total.split_with_sizes([piece.numel() for piece in own.values()])
-    return {
-        position: summed.view(piece.shape).to(piece)
-        for (position, piece), summed in zip(own.items(), totals, strict=True)
-    }

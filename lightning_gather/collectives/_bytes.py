@@ -4,6 +4,7 @@ A source is a tensor whose elements travel in row-major order. Its sink is a uin
 result with as many bytes, and is flat unless the ranks are joined along an inner dimension.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -52,11 +53,35 @@ def is_flat_on(device: torch.device, sinks: Sequence[Tensor]) -> bool:
     return len(sinks) == 1 and sinks[0].ndim == 1 and sinks[0].device == device
 
 
+def as_one(tensors: Sequence[Tensor]) -> Tensor | None:
+    """``tensors`` as one flat view, if they lie end to end in one allocation."""
+    first = tensors[0]
+    start = end = first.data_ptr()
+    if not start:  # autograd has zeros that take no memory
+        return None
+    for tensor in tensors:
+        if tensor.data_ptr() != end or tensor.dtype != first.dtype or not tensor.is_contiguous():
+            return None
+        if tensor.is_conj() or tensor.is_neg():
+            return None
+        end += tensor.nbytes
+    if first.untyped_storage().data_ptr() != tensors[-1].untyped_storage().data_ptr():
+        return None  # separate allocations that happen to touch
+    return first.as_strided(((end - start) // first.itemsize,), (1,))
+
+
 def count_bytes(tensors: Sequence[Tensor]) -> int:
     return sum([tensor.nbytes for tensor in tensors])
 
 
-def split_into_chunks(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+def in_chunks(
+    streams: Sequence[Sequence[Tensor]], limit: int
+) -> Iterator[Sequence[Sequence[Tensor]]]:
+    """The next chunk of every stream at each step, or nothing for one that has ended."""
+    return itertools.zip_longest(*(_split(each, limit) for each in streams), fillvalue=())
+
+
+def _split(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Views of ``tensors``, in groups of at most ``limit`` bytes, or else of ``ALIGNMENT``.
 
     The cuts follow from the sizes in bytes alone, so sources and their sinks get the same ones.

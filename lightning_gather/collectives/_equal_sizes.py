@@ -9,13 +9,20 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._bytes import as_bytes
-from lightning_gather.collectives._leaves import array_bytes, describe_single
-from lightning_gather.collectives._precision import accumulation_dtype
+from lightning_gather.collectives._leaves import (
+    array_bytes,
+    check_dense,
+    describe_single,
+    is_plain_array,
+)
+from lightning_gather.collectives._packing import check_count
 from lightning_gather.collectives._routing import Route, count_ranks, find_named_route, name_group
 from lightning_gather.collectives._structure import Rows, map_columns
-from lightning_gather.collectives._transport import communicating, exchange_blocks, sum_to_owners
+from lightning_gather.collectives._sums import sum_pieces
+from lightning_gather.collectives._transport import communicating, exchange_blocks
 
 _CALL = "all_gather(equal_sizes=True)"
+_NUMBERS = (int, float, complex, np.bool_, np.number)
 
 
 def gather_equal_sizes(
@@ -23,15 +30,25 @@ def gather_equal_sizes(
 ) -> Any:
     """Every rank must call this, with the same structure, shapes, dtypes and options."""
     found: dict[str, Tensor] = {}
-    map_columns(lambda path, leaf: found.setdefault(path, _as_tensor(path, leaf)), data, "data")
+
+    def collect(path: str, leaf: Any) -> None:
+        if path in found:
+            raise ValueError(f"Two keys of the data both print as {path}; rename one of them.")
+        found[path] = _as_tensor(path, leaf)
+        check_count(len(found), data, "data")
+
+    map_columns(collect, data, "data")
     paths = sorted(found)  # dicts match by key, in any order
     group_name = name_group(group)
     size = count_ranks(group)
     tensors = [found[path] for path in paths]
-    stacks = _gather_stacks(tensors, group_name, size, chunk_bytes or 0) if paths else []
+    if paths and torch.compiler.is_compiling():
+        # The compiler runs an operator while it traces if all inputs are constants, as numbers are.
+        tensors.append(torch.empty(0, device=tensors[0].device))
+    stacks = _gather_stacks(tensors, group_name, size, int(chunk_bytes or 0)) if paths else []
     by_path = {
         path: stack if found[path].requires_grad else stack.detach()
-        for path, stack in zip(paths, stacks, strict=True)
+        for path, stack in zip(paths, stacks[: len(paths)], strict=True)
     }
     if concat:
         return map_columns(lambda path, leaf: _joined(path, leaf, by_path[path], dim), data, "data")
@@ -40,12 +57,15 @@ def gather_equal_sizes(
 
 def _as_tensor(path: str, leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
-        if leaf.layout != torch.strided:
-            raise ValueError(f"{path} is sparse; make it a dense tensor first.")
+        if not torch.compiler.is_compiling():
+            try:
+                check_dense(leaf)
+            except ValueError as error:
+                raise ValueError(f"{path} cannot be gathered: {error}.") from None
         return leaf
-    if isinstance(leaf, bool | int | float | complex | np.bool_ | np.number):
+    if isinstance(leaf, _NUMBERS):
         return torch.tensor(leaf, dtype=getattr(torch, describe_single(leaf).dtype), device="cpu")
-    if type(leaf) is np.ndarray and not leaf.dtype.hasobject:
+    if is_plain_array(leaf) and not leaf.dtype.hasobject:
         return array_bytes(leaf)
     kind = "Rows" if isinstance(leaf, Rows) else type(leaf).__name__
     raise TypeError(
@@ -55,7 +75,7 @@ def _as_tensor(path: str, leaf: Any) -> Tensor:
 
 
 def _joined(path: str, leaf: Any, stack: Tensor, dim: int) -> Any:
-    ndim = leaf.ndim if isinstance(leaf, Tensor | np.ndarray) else 0
+    ndim = leaf.ndim if isinstance(leaf, (Tensor, np.ndarray)) else 0
     if ndim:
         if not -ndim <= dim < ndim:
             raise ValueError(
@@ -101,9 +121,9 @@ def _gather_stacks(
 ) -> list[Tensor]:
     """Each tensor of all ranks, stacked along a new first dimension."""
     route = _route(group_name, size)
-    if size == 1:
-        return [torch.stack([tensor]) for tensor in tensors]
     stacks = _empty_stacks(tensors, group_name, size, chunk_bytes)
+    if size == 1:
+        return [stack.copy_(tensor) for stack, tensor in zip(stacks, tensors, strict=True)]
     for channel in filter(None, (route.host, route.accelerator)):
         taken = [
             (tensor, as_bytes(stack).view(size, -1).unbind())
@@ -119,48 +139,53 @@ def _gather_stacks(
 @torch.library.custom_op(
     "lightning_gather::sum_stacks",
     mutates_args=(),
-    schema="(Tensor[] stacks, str group_name) -> Tensor[]",
+    schema="(Tensor[] stacks, str group_name, int chunk_bytes) -> Tensor[]",
 )
-def _sum_stacks(stacks: Sequence[Tensor], group_name: str) -> list[Tensor]:
+def _sum_stacks(stacks: Sequence[Tensor], group_name: str, chunk_bytes: int) -> list[Tensor]:
     """This rank's entry of each stack, summed over ranks."""
     route = _route(group_name, len(stacks[0]))
-    totals = _empty_entries(stacks, group_name)
-    lanes: dict[tuple[str, torch.dtype], list[int]] = {}
-    for index, stack in enumerate(stacks):
-        lanes.setdefault((stack.device.type, accumulation_dtype(stack.dtype)), []).append(index)
-    for (_, dtype), indices in lanes.items():
-        sizes = [totals[index].numel() for index in indices]
-        first = stacks[indices[0]]
-        rows = [stacks[index].to(first.device, dtype).unsqueeze(1).flatten(1) for index in indices]
-        flat = (rows[0] if len(rows) == 1 else torch.cat(rows, 1)).reshape(-1)
-        with communicating(f"{_CALL}.backward"):
-            summed = sum_to_owners(route, flat, [sum(sizes)] * route.size)
-        for index, piece in zip(indices, summed.split_with_sizes(sizes), strict=True):
-            totals[index].copy_(piece.view_as(totals[index]))
-    return totals
+    by_owner = list(zip(*(stack.unbind() for stack in stacks), strict=True))
+    with communicating(f"{_CALL}.backward"):
+        return sum_pieces(route, by_owner, chunk_bytes)
 
 
 def _empty_stacks(
     tensors: Sequence[Tensor], group_name: str, size: int, chunk_bytes: int
 ) -> list[Tensor]:
-    return [tensor.new_empty(size, *tensor.shape) for tensor in tensors]
+    # Not `new_empty`, whose result the compiler takes for a constant if its input is one.
+    return [
+        torch.empty(size, *each.shape, dtype=each.dtype, device=each.device) for each in tensors
+    ]
 
 
-def _empty_entries(stacks: Sequence[Tensor], group_name: str) -> list[Tensor]:
+def _empty_entries(stacks: Sequence[Tensor], group_name: str, chunk_bytes: int) -> list[Tensor]:
     return [stack.new_empty(stack.shape[1:]) for stack in stacks]
 
 
-def _remember_group(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.group_name = inputs[1]
+def _remember_gather(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _, ctx.group_name, _, ctx.chunk_bytes = inputs
 
 
-def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+def _gather_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     needed = ctx.needs_input_grad[0]
     wanted = [gradient for gradient, need in zip(gradients, needed, strict=True) if need]
-    totals = iter(_sum_stacks(wanted, ctx.group_name))
+    totals = iter(_sum_stacks(wanted, ctx.group_name, ctx.chunk_bytes))
     return [next(totals) if need else None for need in needed], None, None, None
+
+
+def _remember_sum(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    stacks, group_name, chunk_bytes = inputs
+    ctx.options = group_name, len(stacks[0]), chunk_bytes
+
+
+def _sum_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    return _gather_stacks(gradients, *ctx.options), None, None
 
 
 _gather_stacks.register_fake(_empty_stacks)
 _sum_stacks.register_fake(_empty_entries)
-_gather_stacks.register_autograd(_backward, setup_context=_remember_group)
+_gather_stacks.register_autograd(_gather_backward, setup_context=_remember_gather)
+_sum_stacks.register_autograd(_sum_backward, setup_context=_remember_sum)
+# Or the compiler would drop the exchange on a rank that does not use its result.
+torch.fx.node.has_side_effect(torch.ops.lightning_gather.gather_stacks.default)
+torch.fx.node.has_side_effect(torch.ops.lightning_gather.sum_stacks.default)

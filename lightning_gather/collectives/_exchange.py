@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,8 @@ from lightning_gather.collectives._routing import Channel, Route
 from lightning_gather.collectives._transport import communicating, exchange_blocks
 
 _SETTINGS = struct.Struct("<?Q")  # whether gradients are on, and chunk_bytes or 0
-_CACHED_STATEMENT_BYTES = 2**19  # a large world's, as long as each fits in its frame
+_CACHED_STATEMENT_BYTES = 2**20  # a large world's, as long as each fits in its frame
+_INTEGERS = (int, np.integer)
 _ONE_BYTE = wrap_bytes(bytearray(1))
 
 
@@ -73,14 +75,14 @@ def exchange(route: Route, call: str, produce: Callable[[], Any], options: Optio
     else:
         _send(route, naming.call, plan, agreement, sources, assembly.sinks, dst, chunk_bytes)
     if records_grad:
-        attach_backward(route, naming.call, agreement.ticket, assembly, originals)
+        attach_backward(route, naming.call, agreement.ticket, assembly, originals, chunk_bytes)
     return assembly.finish(options.allow_pickle)
 
 
 def check_layout_options(dim: int, chunk_bytes: int | None) -> None:
-    if not isinstance(dim, int):
+    if not isinstance(dim, _INTEGERS):
         raise TypeError(f"dim must be an int, but got {dim!r}.")
-    if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
+    if chunk_bytes is not None and not (isinstance(chunk_bytes, _INTEGERS) and chunk_bytes > 0):
         raise ValueError(f"chunk_bytes must be a positive int or None, but got {chunk_bytes!r}.")
 
 

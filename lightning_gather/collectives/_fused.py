@@ -7,7 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gather.collectives._bytes import ALIGNMENT, count_bytes, fuse, is_flat_on, unfuse
+from lightning_gather.collectives._bytes import (
+    ALIGNMENT,
+    as_one,
+    count_bytes,
+    fuse,
+    is_flat_on,
+    unfuse,
+)
 from lightning_gather.collectives._routing import Channel
 
 # About what a link carries in the time that one more collective takes to start.
@@ -30,7 +37,7 @@ def exchange_blocks(
     own, sizes = fuse(sources, channel.device), [count_bytes(each) for each in sinks]
     if dst is not None:
         _send_to_one(channel, own, sinks, sizes, dst)
-    elif (result := _adjoining(channel.device, sinks)) is not None:
+    elif _are_whole_rows(sizes) and (result := _adjoining(channel.device, sinks)) is not None:
         _all_gather(result, own, group=channel.group)
     elif _is_worth_padding(sizes):
         _gather_padded(channel, own, sinks, sizes)
@@ -65,21 +72,18 @@ def _is_worth_padding(sizes: Sequence[int]) -> bool:
     return max(sizes) * len(sizes) <= 2 * sum(sizes) + senders * _FREE_PADDING_BYTES
 
 
+def _are_whole_rows(sizes: list[int]) -> bool:
+    """Whether a padded gather would add no padding."""
+    return min(sizes) == max(sizes) and sizes[0] % ALIGNMENT == 0
+
+
 def _adjoining(device: torch.device, sinks: Sequence[Sequence[Tensor]]) -> Tensor | None:
-    """The sinks as one tensor, if they lie just as the rows of a padded gather would.
+    """The sinks as one tensor that the backend can write into.
 
     Ranks may differ in this, since they make the same collective either way.
     """
-    if not all(is_flat_on(device, each) for each in sinks) or sinks[0][0].nbytes % ALIGNMENT:
-        return None
-    first = sinks[0][0]
-    start, size = first.data_ptr(), first.nbytes
-    for rank, (sink,) in enumerate(sinks):
-        if (sink.data_ptr(), sink.nbytes) != (start + rank * size, size):
-            return None
-    if first.storage_offset() + len(sinks) * size > first.untyped_storage().nbytes():
-        return None  # separate allocations that happen to touch
-    return first.as_strided((len(sinks) * size,), (1,))
+    every_sink = [sink for each in sinks for sink in each]
+    return as_one(every_sink) if every_sink[0].device == device else None
 
 
 def _gather_padded(
@@ -113,9 +117,10 @@ def _send_to_one(
     """An all-to-all in which only ``dst`` is sent anything, since a gather cannot be uneven."""
     sent = [len(own) if rank == dst else 0 for rank in range(len(sizes))]
     expected = sizes if dst == channel.rank else [0] * len(sizes)
-    received = own.new_empty(sum(expected))
+    result = _adjoining(channel.device, sinks) if dst == channel.rank else None
+    received = own.new_empty(sum(expected)) if result is None else result
     dist.all_to_all_single(received, own, expected, sent, group=channel.group)
-    if dst == channel.rank:
+    if dst == channel.rank and result is None:
         unfuse(received, [sink for each in sinks for sink in each])
 
 

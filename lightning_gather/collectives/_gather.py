@@ -50,6 +50,7 @@ def all_gather(
             option, or if only some of them fail.
 
     Example:
+        >>> import torch
         >>> all_gather({"id": torch.tensor([4, 7]), "name": ["four", "seven"], "loss": 0.5})
         {'id': tensor([4, 7]), 'name': ['four', 'seven'], 'loss': tensor([0.5000], dtype=torch.float64)}
     """  # noqa: E501
@@ -75,6 +76,7 @@ def gather(
     Every rank of the group must call this. The others get ``None``.
 
     Example:
+        >>> import torch
         >>> gather(torch.tensor([1, 2]))
         tensor([1, 2])
     """
@@ -97,6 +99,7 @@ class GatherLayer:
         Every rank of the group must call this, and run its backward pass.
 
         Example:
+            >>> import torch
             >>> GatherLayer.apply(torch.ones(2))
             (tensor([1., 1.]),)
         """

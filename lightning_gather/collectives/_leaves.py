@@ -2,6 +2,7 @@
 
 import ast
 import math
+import types
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +35,13 @@ class Leaf(NamedTuple):
 def encode_leaf(value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
     """Raise ``TypeError`` or ``ValueError`` for a value that cannot travel."""
     if isinstance(value, Tensor):
-        _check_dense(value)
+        check_dense(value)
+        if type(value) is not Tensor:  # its overrides, such as MetaTensor's, do not fit raw bytes
+            value = value.as_subclass(Tensor)
         needs_grad = value.requires_grad and torch.is_grad_enabled()
         dtype = str(value.dtype).removeprefix("torch.")
         return Leaf("tensor", dtype, tuple(value.shape), value.device.type, needs_grad), value
-    # A masked array would lose its mask.
-    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
+    is_array = is_plain_array(value)
     if is_array and not value.dtype.hasobject:
         return Leaf("array", _name_array_dtype(value.dtype), value.shape), array_bytes(value)
     if is_array and value.dtype.names is None:
@@ -73,6 +75,11 @@ def block_bytes(leaf: Leaf) -> int:
     return math.prod(leaf.shape) * dtype.itemsize
 
 
+def is_plain_array(value: Any) -> bool:
+    """A masked array would lose its mask."""
+    return isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
+
+
 def array_dtype(name: str) -> np.dtype[Any]:
     if name.startswith("["):
         return np.lib.format.descr_to_dtype(ast.literal_eval(name))
@@ -83,9 +90,14 @@ def array_bytes(array: NDArray[Any]) -> Tensor:
     """A view of any array as bytes, with one more dimension for those of an element."""
     if array.nbytes == 0:
         return torch.empty((*array.shape, array.itemsize), dtype=torch.uint8, device="cpu")
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
-        array = array.copy()  # torch cannot wrap these
-    return torch.from_numpy(np.asarray(array)[..., None].view(np.uint8))
+    if min(array.strides, default=0) < 0:
+        array = array.copy()  # torch has no negative strides
+    raw = np.asarray(array)[..., None].view(np.uint8)
+    if not raw.flags.writeable:
+        # torch warns that it could write, which a gather never does. A copy would load a memmap.
+        interface = raw.__array_interface__ | {"data": (raw.ctypes.data, False)}
+        raw = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=raw))
+    return torch.from_numpy(raw)
 
 
 def _name_array_dtype(dtype: np.dtype[Any]) -> str:
@@ -93,22 +105,23 @@ def _name_array_dtype(dtype: np.dtype[Any]) -> str:
 
 
 def describe_single(value: Any) -> Leaf:
-    if isinstance(value, str | bytes):
+    # Tuples of types, since the compiler of torch 2.6 cannot trace their unions.
+    if isinstance(value, (str, bytes)):
         return Leaf("string", "", ())
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return Leaf("number", "bool", ())
-    if isinstance(value, int | np.integer) and not isinstance(value, np.timedelta64):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, np.timedelta64):
         if not -(2**63) <= int(value) < 2**63:
             raise ValueError(f"{value} does not fit in int64; put it in a list")
         return Leaf("number", "int64", ())
-    if isinstance(value, float | np.floating):
+    if isinstance(value, (float, np.floating)):
         return Leaf("number", "float64", ())
-    if isinstance(value, complex | np.complexfloating):
+    if isinstance(value, (complex, np.complexfloating)):
         return Leaf("number", "complex128", ())
     return Leaf("object", "", ())
 
 
-def _check_dense(tensor: Tensor) -> None:
+def check_dense(tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ValueError("it is sparse, nested or quantized; make it a dense tensor first")
     if tensor.is_meta:

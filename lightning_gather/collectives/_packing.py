@@ -34,6 +34,12 @@ def pack(data: Any, root: str, allow_pickle: bool = False) -> tuple[Schema, list
     return Schema(packer.visit(data, root, 0), packer.leaves), packer.blocks
 
 
+def check_count(visited: int, data: Any, root: str) -> None:
+    """Call this at each step of a walk. Shared containers can make a small object endless."""
+    if visited == _COUNT_ALL_AT and _count_values(data, root, {}, 0) > MAX_VALUES:
+        raise ValueError(f"{root or 'The data'} holds more than {MAX_VALUES:,} values.")
+
+
 def encode_schema(schema: Schema) -> bytes:
     return json.dumps((_encode_node(schema.tree), schema.leaves)).encode()
 
@@ -57,12 +63,7 @@ class _Packer:
 
     def visit(self, value: Any, path: str, depth: int) -> Node:
         self._visited += 1
-        # Containers that are shared many times over can make a small object endless to walk.
-        if (
-            self._visited == _COUNT_ALL_AT
-            and _count_values(self._data, self._root, {}, 0) > MAX_VALUES
-        ):
-            raise ValueError(f"{self._root or 'The data'} holds more than {MAX_VALUES:,} values.")
+        check_count(self._visited, self._data, self._root)
         if value is None:
             return None
         branch = take_apart(value)

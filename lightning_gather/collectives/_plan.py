@@ -130,10 +130,10 @@ class _Planner:
         if any(part.leaf.requires_grad for part in every) and can_have_gradient(leaf):
             leaf = leaf._replace(requires_grad=True)
         if not self.concat:
-            if leaf.kind == "tensor":
-                for source, position, own, _ in every:
-                    if own.kind == "tensor":
-                        self._adopted[source, position] = leaf._replace(shape=own.shape)
+            for source, position, own, _ in every:
+                is_blank_array = not (own.has_elements or own.text_bytes or leaf.text_bytes)
+                if own.kind == leaf.kind and (own.kind == "tensor" or is_blank_array):
+                    self._adopted[source, position] = leaf._replace(shape=own.shape)
             return None
         dtypes = {part.leaf.dtype for part in parts}
         if leaf.kind == "number":

@@ -110,14 +110,20 @@ def count_ranks(group: ProcessGroup | None) -> int:
         return find_route(group).size
     if group is not None:
         return group.size()
-    if not (dist.is_available() and dist.is_initialized()):
-        return 1
-    return dist.get_world_size() if _installed is None else _installed.route.size
+    world_size = place_in_world()[1]
+    return world_size if _installed is None or world_size == 1 else _installed.route.size
 
 
 def world_route() -> Route:
     """The route among all ranks, even where the default is among the data-parallel ones."""
     return find_route(dist.group.WORLD if dist.is_available() else None)
+
+
+def place_in_world() -> tuple[int, int]:
+    """The rank and size of ``world_route()``, in terms that the compiler can trace."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0, 1
+    return dist.get_rank(), dist.get_world_size()
 
 
 def world_device() -> torch.device | None:

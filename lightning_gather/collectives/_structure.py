@@ -42,7 +42,7 @@ _seen_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDiction
 
 def take_apart(value: Any) -> Branch | None:
     """Open a container. Return None for a leaf, which a column of plain values also is."""
-    if isinstance(value, Tensor):
+    if value is None or isinstance(value, Tensor):
         return None
     if isinstance(value, Mapping):
         cls = "" if type(value) is dict else type(value)
@@ -54,7 +54,7 @@ def take_apart(value: Any) -> Branch | None:
         return None if is_column else Branch("list", "", None, value)
     if isinstance(value, tuple):
         # torch's own results, such as that of `topk`, have only `__match_args__`.
-        if names := getattr(value, "__match_args__", None):
+        if type(value) is not tuple and (names := getattr(type(value), "__match_args__", None)):
             return Branch("named tuple", type(value), list(names), value)
         is_column = all(isinstance(item, str) for item in value)
         return None if is_column else Branch("tuple", "", None, value)
@@ -72,10 +72,7 @@ def put_together(branch: Branch, children: list[Any]) -> Any:
     cls: Any = _find_class(branch.cls) if isinstance(branch.cls, str) else branch.cls
     named = dict(zip(branch.keys, children, strict=True))
     if branch.kind == "dict":
-        try:
-            return cls(named) if cls and issubclass(cls, Mapping) else named  # type: ignore[call-arg]
-        except TypeError:  # a mapping that a dict cannot initialise, such as defaultdict
-            return named
+        return _as_mapping(cls, named) if cls and issubclass(cls, Mapping) else named
     if branch.kind == "named tuple":
         if not (cls and issubclass(cls, tuple)):
             return collections.namedtuple(_short_name(branch), branch.keys, rename=True)(*children)
@@ -133,13 +130,26 @@ def name_class(cls: type | str) -> str:
     """The name to send. From now on ``put_together`` finds the class by it, even a local one."""
     if isinstance(cls, str):
         return cls
-    name = f"{cls.__module__}:{cls.__qualname__}"
+    # With the fields, since classes that are made at run time often share a name.
+    fields = getattr(cls, "__dataclass_fields__", None) or getattr(cls, "__match_args__", ())
+    name = f"{cls.__module__}:{cls.__qualname__}:{','.join(fields)}"
     _seen_classes[name] = cls
     return name
 
 
+def _as_mapping(cls: Any, named: dict[Any, Any]) -> Any:
+    """A plain dict for a class, such as defaultdict, whose first argument is not its items."""
+    if cls is collections.OrderedDict:  # the compiler traces it only by this name
+        return collections.OrderedDict(named)
+    try:
+        mapping = cls(named)
+        return mapping if all(key in mapping for key in named) else named
+    except Exception:
+        return named
+
+
 def _short_name(branch: Branch) -> str:
-    return name_class(branch.cls).replace(":", ".").rpartition(".")[2]
+    return name_class(branch.cls).split(":")[1].rpartition(".")[2]
 
 
 def _find_class(name: str) -> type | None:
@@ -148,8 +158,8 @@ def _find_class(name: str) -> type | None:
         return None
     if seen := _seen_classes.get(name):
         return seen
-    module, _, qualified_name = name.partition(":")
+    module, qualified_name, *_ = name.split(":")
     found: Any = sys.modules.get(module)
     for attribute in qualified_name.split("."):
         found = getattr(found, attribute, None)
-    return found if isinstance(found, type) else None
+    return found if isinstance(found, type) and name_class(found) == name else None

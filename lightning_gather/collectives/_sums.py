@@ -1,15 +1,56 @@
-"""The last exchange of a loss: gradients to their owners, and a few totals to everyone."""
+"""Sums over ranks of many tensors at once: the gradients of a gather, and the end of a loss."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from lightning_gather.collectives._bytes import as_one, in_chunks
+from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.collectives._routing import Route
 from lightning_gather.collectives._transport import reduce_everywhere, sum_to_owners
 
 # Up to this size, copying the data to put the totals in it costs less than a second exchange.
 _FUSED_BYTES = 2**21
+
+
+def sum_pieces(
+    route: Route, pieces: Sequence[Sequence[Tensor]], chunk_bytes: int | None
+) -> list[Tensor]:
+    """The pieces that this rank owns, ``pieces[route.rank]``, each summed over the ranks.
+
+    The sums run in at least float32, with one exchange for each device type and precision.
+    """
+    totals = [piece.new_empty(piece.shape) for piece in pieces[route.rank]]
+    # For each device type and precision: the totals, and then each owner's pieces.
+    lanes: dict[tuple[str, torch.dtype], list[list[Tensor]]] = {}
+    for stream, tensors in [*enumerate(pieces, 1), (0, totals)]:
+        for tensor in filter(Tensor.numel, tensors):
+            key = tensor.device.type, accumulation_dtype(tensor.dtype)
+            if key not in lanes:
+                lanes[key] = [[] for _ in range(1 + route.size)]
+            lanes[key][stream].append(tensor)
+    for (_, dtype), lane in lanes.items():
+        # A chunk is staged twice, as sent and as received.
+        chunks = in_chunks(lane, chunk_bytes // (2 * route.size)) if chunk_bytes else [lane]
+        for sinks, *by_owner in chunks:
+            _sum_into(sinks, route, by_owner, dtype)
+    return totals
+
+
+def _sum_into(
+    sinks: Sequence[Tensor], route: Route, by_owner: Sequence[Sequence[Tensor]], dtype: torch.dtype
+) -> None:
+    pieces = [piece for owned in by_owner for piece in owned]
+    flat = as_one(pieces)
+    if flat is None:
+        flat = torch.cat([piece.to(pieces[0].device, dtype).reshape(-1) for piece in pieces])
+    sizes = [sum(map(Tensor.numel, owned)) for owned in by_owner]
+    total = sum_to_owners(route, flat.to(dtype), sizes)
+    for sink, summed in zip(
+        sinks, total.split_with_sizes([*map(Tensor.numel, sinks)]), strict=True
+    ):
+        sink.copy_(summed.view_as(sink))
 
 
 def sum_with_totals(

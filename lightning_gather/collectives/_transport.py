@@ -1,7 +1,6 @@
 """Moves and sums tensors whose sizes the ranks have already agreed on."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gather.collectives import _fused, _pairwise
-from lightning_gather.collectives._bytes import split_into_chunks
+from lightning_gather.collectives._bytes import in_chunks
 from lightning_gather.collectives._routing import Channel, Route
 
 
@@ -71,8 +70,7 @@ def exchange_blocks(
         if any(sinks):
             exchange(channel, sources, sinks, dst, False)
         return
-    chunks = (split_into_chunks(each, chunk_bytes // len(sinks)) for each in (sources, *sinks))
-    for source_chunk, *sink_chunks in itertools.zip_longest(*chunks, fillvalue=()):
+    for source_chunk, *sink_chunks in in_chunks((sources, *sinks), chunk_bytes // len(sinks)):
         exchange(channel, source_chunk, sink_chunks, dst, True)
 
 

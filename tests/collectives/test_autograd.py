@@ -10,6 +10,10 @@ GATHERS = {
     "GatherLayer": lambda x: torch.cat(GatherLayer.apply(x)),
     "dim 1": lambda x: all_gather(x.T, dim=1).T,
     "nested": lambda x: torch.cat(all_gather({"n": ["a"], "x": (x[:, :1], x[:, 1:])})["x"], 1),
+    "chunks": lambda x: all_gather(x, chunk_bytes=300),
+    "chunks of two leaves": lambda x: (
+        sum(all_gather([x.T / 4, x.T * 0.75], dim=1, chunk_bytes=300)).T
+    ),
     "Rows": lambda x: torch.cat(all_gather(Rows(x.split(2)))),
     "complex": lambda x: all_gather(torch.complex(x, 2 * x).conj()).imag / -2,
 }
@@ -36,6 +40,42 @@ def test_backward_sums_over_ranks(ranks, name, split, backend):
     sum(objective(whole, rank) for rank in range(3)).backward()
     gradients = ranks.run(own_gradient, whole.detach(), split, name, backend)
     assert_close(torch.cat(gradients), whole.grad)
+
+
+def third_derivative(loss, x):
+    """Through two gradient penalties."""
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        loss = gradient.square().sum()
+    return gradient.detach()
+
+
+def own_third_derivative(whole, split, options):
+    own = own_rows(whole, split).clone().requires_grad_()
+    shared = all_gather(own, **options).sum(0).sin().sum()
+    return third_derivative(shared / 3 + own.pow(3).sum(), own)
+
+
+@pytest.mark.parametrize(
+    ("split", "options"), [((4, 0, 2), {}), ((2, 2, 2), {"equal_sizes": True})], ids=str
+)
+def test_higher_derivatives(ranks, split, options):
+    whole = torch.randn(6, 2, dtype=torch.float64, requires_grad=True)
+    expected = third_derivative(whole.sum(0).sin().sum() + whole.pow(3).sum(), whole)
+    assert_close(torch.cat(ranks.run(own_third_derivative, whole.data, split, options)), expected)
+
+
+def gradient_of_odd_layouts():
+    """The gradient is sparse on rank 0, and on rank 1 zeros that take no memory."""
+    own, rank = torch.ones(1, 1, requires_grad=True), dist.get_rank()
+    every = all_gather(own)
+    picked = torch.nn.functional.embedding(torch.tensor([rank]), every, sparse=rank == 0)
+    (every.sgn() if rank == 1 else picked.square()).sum().backward()
+    return own.grad.item()
+
+
+def test_gradients_of_any_layout(ranks):
+    assert ranks.run(gradient_of_odd_layouts) == [2, 0, 2]
 
 
 def gradient_beside_blanks():
@@ -94,6 +134,12 @@ def test_no_process_group():
     x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: all_gather({"x": x, "s": x.sum()})["s"], x)
     assert torch.autograd.gradcheck(lambda x: GatherLayer.apply(x)[0].mul_(2), x)
+    assert torch.autograd.gradgradcheck(lambda x: all_gather([x, x.sum(), "a"])[1].sin(), x)
+    z = torch.randn(2, dtype=torch.complex128, requires_grad=True)
+    both = all_gather([z, z])
+    assert_close(
+        torch.autograd.grad(torch.cat([both[0], both[1].conj()]), z, z.repeat(2))[0], z + z.conj()
+    )
     assert not gather(x).requires_grad
     with torch.no_grad():
         assert not all_gather(x).requires_grad

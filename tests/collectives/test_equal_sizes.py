@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_gather import Rows, all_gather
+from lightning_gather import Rows, all_gather, compat
 from tests.checks import algorithms_of, assert_close, assert_same, error_of, recorded_calls
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -27,6 +27,7 @@ def mixed_data(rank):
         "no rows": torch.empty(0, 0, dtype=torch.int16),
         "loss": torch.tensor(rank / 2),
         "array": np.arange(6, dtype=">i2").reshape(2, 3)[::-1] + rank,
+        "record array": np.rec.array([[(rank, 0.5)]], "i4,f4"),
         "0-dim array": np.array(rank),
         "numbers": (rank, rank / 3, rank > 1),
     }
@@ -62,13 +63,13 @@ class Scores(torch.nn.Module):
 
     def forward(self, x, labels):
         data = {
-            "pair": Pair(x.sin(), Sample(x[:, :1].float())),
+            "pair": (x.sin(), [x[:, :1].float(), None]),
             "labels": labels,
             "fixed": x.detach(),
         }
         every = all_gather(data, **self.options)
         assert not every["fixed"].requires_grad
-        left, right = every["pair"].left, every["pair"].right.score
+        left, (right, _) = every["pair"]
         return (torch.einsum("nc,mc->nm", x, left) * every["labels"] * right.T).cos().sum()
 
 
@@ -123,10 +124,51 @@ def test_subgroup(ranks):
     assert ranks.run(compile_for_a_subgroup) == [None, ([[1, 2]], 4), ([[1, 2]], 8)]
 
 
+def use_a_result_on_one_rank():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(x):
+        logged, used = all_gather(x, equal_sizes=True), all_gather(x + 10, equal_sizes=True)
+        return (used + logged if compat.is_main() else used) * compat.get_world_size()
+
+    return step(torch.tensor([dist.get_rank()])).tolist()
+
+
+def test_a_compiled_rank_joins_a_gather_whose_result_it_does_not_use(ranks):
+    assert ranks.run(use_a_result_on_one_rank) == [[30, 36, 42], [30, 33, 36], [30, 33, 36]]
+
+
+def gather_a_number_compiled():
+    rank = dist.get_rank()
+    step = torch.compile(
+        lambda x: x * all_gather(rank, equal_sizes=True), fullgraph=True, backend="aot_eager"
+    )
+    with recorded_calls() as calls:
+        return step(torch.tensor(2)).tolist(), len(calls)
+
+
+def test_compiling_a_gather_of_constants_sends_nothing(ranks):
+    assert ranks.run(gather_a_number_compiled) == [([0, 2, 4], 1)] * 3
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older compilers cannot build these classes")
+def test_classes_compile():
+    def step(x, **options):
+        data = collections.OrderedDict(pair=Pair(Sample(x), 7))
+        return all_gather(data, concat=False, **options)
+
+    compiled = torch.compile(step, fullgraph=True, backend="eager")
+    assert_same(compiled(torch.ones(2), equal_sizes=True), step(torch.ones(2)))
+
+
+def test_half_precision_under_another_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(all_gather(torch.ones(2).half(), equal_sizes=True), torch.ones(2).half())
+
+
 def test_the_operators_pass_torchs_own_checks():
     tensors = [torch.randn(3, 2).T.requires_grad_(), torch.arange(3)]
     torch.library.opcheck(torch.ops.lightning_gather.gather_stacks, (tensors, "", 1, 0))
-    torch.library.opcheck(torch.ops.lightning_gather.sum_stacks, ([torch.randn(1, 3)], ""))
+    torch.library.opcheck(torch.ops.lightning_gather.sum_stacks, ([torch.randn(1, 3)], "", 0))
 
 
 def test_a_graph_compiled_for_another_world_says_so():
@@ -143,6 +185,8 @@ def test_a_graph_compiled_for_another_world_says_so():
         (torch.ones(2), {"chunk_bytes": -1}, ValueError, "chunk_bytes must be"),
         (torch.ones(2), {"group": -100}, ValueError, "group must be"),
         (torch.ones(2).to_sparse(), {}, ValueError, "sparse"),
+        (torch.ones(2, device="meta"), {}, ValueError, "meta device"),
+        ({"a": {"b": 1}, 'a"]["b': 2}, {}, ValueError, "both print as"),
     ],
 )
 def test_refusals(data, options, kind, words):

@@ -108,7 +108,13 @@ def test_concat_false_gives_an_empty_tensor_its_peers_dtype(ranks):
         assert_same(torch.cat(result), torch.cat([INT32, INT32]))
 
 
-@pytest.mark.parametrize("dim", [1, -1])
+def test_concat_false_gives_an_empty_array_its_peers_dtype(ranks):
+    ids = np.array([2**60 + 1])
+    for result in ranks.run(gather_own, [np.empty(0), ids, np.empty(0)], concat=False):
+        assert_same(np.concatenate(result), ids)
+
+
+@pytest.mark.parametrize("dim", [1, np.int64(-1)])
 def test_other_dim(ranks, dim):
     by_rank = [torch.rand(2, 3), torch.empty(0), torch.rand(2, 50_000)]
     expected = torch.cat([by_rank[0], by_rank[2]], dim)
@@ -132,6 +138,34 @@ def test_no_process_group_gives_the_types_of_many():
 
 def test_torch_result_tuples_keep_their_fields():
     assert all_gather(torch.tensor([1.0, 3.0]).topk(1)).indices.tolist() == [1]
+
+
+class Settings(dict):
+    def __init__(self, title, **items):
+        super().__init__(**items)
+
+
+@pytest.mark.parametrize("data", [Settings("t", a=[1]), collections.defaultdict(list, a=[1])])
+def test_a_mapping_that_cannot_be_built_from_items_becomes_a_dict(data):
+    assert_same(all_gather(data), {"a": [1]})
+
+
+def test_classes_of_one_name_stay_apart():
+    data = [collections.namedtuple("Pair", fields)([1], [2]) for fields in ("a b", "b a")]
+    assert_same(all_gather(data), data)
+
+
+class Unsliceable(torch.Tensor):
+    def __getitem__(self, index):
+        raise AssertionError("a subclass need not make sense of its own bytes")
+
+
+def gather_a_subclass():
+    return all_gather(rows(1000).as_subclass(Unsliceable), chunk_bytes=9000)
+
+
+def test_a_tensor_subclass_travels_as_a_plain_tensor(ranks):
+    assert_same(ranks.run(gather_a_subclass), [rows(1000).repeat(3, 1)] * 3)
 
 
 def gather_class_unknown_here():

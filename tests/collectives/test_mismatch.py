@@ -129,6 +129,7 @@ def endless():
         (lambda: all_gather(cyclic([])), ValueError, "contains itself"),
         (lambda: all_gather(cyclic(Rows())), ValueError, "contains itself"),
         (lambda: all_gather(endless()), ValueError, "more than 16,777,216 values"),
+        (lambda: all_gather(endless(), equal_sizes=True), ValueError, "more than 16,777,216"),
         (lambda: all_gather([ones(2).to_sparse()]), ValueError, r"data\[0\].* sparse"),
         (lambda: all_gather(torch.ones(1, device="meta")), ValueError, "meta device"),
         (lambda: all_gather(np.ma.ones(2)), TypeError, "MaskedArray"),

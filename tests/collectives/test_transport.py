@@ -1,8 +1,10 @@
 """What the algorithms cost: the calls that they make and the memory that they stage."""
 
 import gc
+import tracemalloc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,7 +38,44 @@ def staged_mebibytes(mebibytes, backend, layout="plain", function=all_gather, **
 @pytest.mark.parametrize("options", [{}, {"dim": 1}, {"function": gather}], ids=["0", "1", "dst"])
 def test_chunks_bound_the_staging_memory(ranks, backend, options):
     staged = ranks.run(staged_mebibytes, (16, 0, 3), backend, "strided", chunk_bytes=MIB, **options)
-    assert max(staged) <= 4  # a chunk, and the last one while the backend lets go of it
+    assert max(staged) <= 8  # of 19: a chunk, and one that each of gloo's threads has yet to free
+
+
+def staged_in_backward(mebibytes, backend, **options):
+    """The peak beyond the input's gradient."""
+    own = own_block(mebibytes).requires_grad_()
+    with algorithms_of(backend):
+        result = all_gather(own, **options)
+        gradient = torch.ones_like(result)
+        with TensorMemory() as memory:
+            result.backward(gradient)
+    assert (own.grad == 3).all()
+    return (memory.peak - own.nbytes) / MIB
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("equal_sizes", [False, True])
+def test_chunks_bound_the_backward_pass_too(ranks, backend, equal_sizes):
+    mebibytes = (4, 4, 4) if equal_sizes else (8, 0, 3)
+    options = {"chunk_bytes": MIB, "equal_sizes": equal_sizes}
+    assert max(ranks.run(staged_in_backward, mebibytes, backend, **options)) <= 3
+
+
+def test_nccl_sums_a_contiguous_gradient_without_a_copy(ranks):
+    assert max(ranks.run(staged_in_backward, (2, 2, 2), "nccl")) < 2.1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_read_only_array_is_not_copied_first():
+    own = np.broadcast_to(np.arange(1024.0), (512, 1024))
+    tracemalloc.start()
+    try:
+        result = all_gather(own)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (result == own).all()
+    assert peak < 1.5 * own.nbytes
 
 
 def test_gloo_pads_nothing_and_stages_nothing(ranks):
@@ -48,8 +87,8 @@ def test_nccl_gathers_equal_ranks_straight_into_the_result(ranks):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_gather_takes_no_memory_off_dst(ranks, backend):
-    assert max(ranks.run(staged_mebibytes, (4, 1, 2), backend, function=gather)[1:]) < 0.1
+def test_gather_takes_no_memory_but_the_result_on_dst(ranks, backend):
+    assert max(ranks.run(staged_mebibytes, (4, 1, 2), backend, function=gather)) < 0.1
 
 
 def is_freed_at_once():

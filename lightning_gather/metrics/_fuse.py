@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection, wrappers
@@ -11,7 +11,13 @@ from torchmetrics.metric import CompositionalMetric
 from lightning_gather.metrics._grouping import update_alike
 from lightning_gather.metrics._joining import Joined
 from lightning_gather.metrics._quirks import repair_states
-from lightning_gather.metrics._syncing import JointSync, fetched_together
+from lightning_gather.metrics._reading import is_from_torchmetrics
+from lightning_gather.metrics._syncing import (
+    JointSync,
+    allow_idle_rank,
+    call_name,
+    fetched_together,
+)
 
 _ModuleT = TypeVar("_ModuleT", bound=Module)
 
@@ -64,55 +70,55 @@ def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
             _convert(module)
         if isinstance(module, _FusedMetric) and not keep_cache:
             module.compute_with_cache, module._computed = False, None
+        elif isinstance(module, _FusedCollection) and not keep_cache:
+            module._members_keep_cache = False
     return metric
 
 
 class _Converted:
     """An object whose class was made at run time, and so cannot be pickled by name."""
 
+    def __init_subclass__(cls) -> None:
+        """Keeps the new class from a user's hook, which may want keywords or register it."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[attr-defined]
 
 
 class _FusedMetric(_Converted, JointSync):
-    def _finish_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
         return repair_states(self, joined.states)
 
-    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+    def merge_state(self, incoming_state: Any, *args: Any, **kwargs: Any) -> Any:
         """Take in the states of a metric of the same class, fused or not."""
-        if isinstance(incoming_state, Metric) and type(incoming_state) is _stock_class(self):
-            incoming_state = incoming_state.metric_state
-        super().merge_state(incoming_state)
+        if type(incoming_state) is _stock_class(self):
+            twin = object.__new__(type(self))  # torchmetrics wants an instance of this very class
+            vars(twin).update(vars(incoming_state))
+            incoming_state = twin
+        return super().merge_state(incoming_state, *args, **kwargs)
 
 
 class _FusedWrapper(_Converted, Metric):
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        return self._extend_compute(super()._wrap_compute(compute))
-
-    def _extend_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(compute)
-        def compute_after_one_gather(*args: Any, **kwargs: Any) -> Any:
-            with fetched_together(f"{type(self).__name__}.compute", _members(self)):
-                return compute(*args, **kwargs)
-
-        return compute_after_one_gather
+        return _fetch_first(self, super()._wrap_compute(compute))
 
 
 class _FusedCollection(_Converted, MetricCollection):
-    def compute(self) -> dict[str, Any]:
+    _members_keep_cache = True
+
+    def compute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Compute every member, after one gather for all."""
         members = _members(self) if _is_plain_parent(self) else {}
-        with fetched_together(f"{type(self).__name__}.compute", members):
-            return super().compute()
+        with fetched_together(call_name(self), members):
+            return super().compute(*args, **kwargs)
 
     def _equal_metric_states(self, metric1: Metric, metric2: Metric) -> bool:  # type: ignore[override]
         return update_alike(metric1, metric2) and super()._equal_metric_states(metric1, metric2)
 
     def add_module(self, name: str, module: Module | None) -> None:
         """A member that joins later is fused as the others were."""
-        keep_cache = any(m.compute_with_cache for m in self.modules() if isinstance(m, JointSync))
         if module is not None:
-            fuse_sync(module, keep_cache=keep_cache)
+            fuse_sync(module, keep_cache=self._members_keep_cache)
         super().add_module(name, module)
 
 
@@ -125,16 +131,24 @@ def _convert(module: Module) -> None:
     elif isinstance(module, Metric):
         if _is_plain_parent(module):
             _give_base(module, _FusedWrapper)
+            vars(module)["compute"] = _fetch_first(module, module.compute)
         elif _has_stock_sync(type(module)):
             _give_base(module, _FusedMetric)
-        else:
-            return
-        module.compute = module._extend_compute(module.compute)  # type: ignore[method-assign, operator]
+            vars(module)["compute"] = allow_idle_rank(cast(JointSync, module), module.compute)
+
+
+def _fetch_first(wrapper: Metric, compute: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compute)
+    def compute_after_one_gather(*args: Any, **kwargs: Any) -> Any:
+        with fetched_together(call_name(wrapper), _members(wrapper)):
+            return compute(*args, **kwargs)
+
+    return compute_after_one_gather
 
 
 def _has_stock_sync(cls: type[Metric]) -> bool:
     # Detection metrics extend `_sync_dist` only to send tuples, which a gather takes too.
-    return cls._sync_dist.__module__.startswith("torchmetrics.") and all(
+    return is_from_torchmetrics(cls._sync_dist) and all(
         getattr(cls, name) is getattr(Metric, name)
         for name in ("sync", "unsync", "sync_context", "_wrap_compute")
     )

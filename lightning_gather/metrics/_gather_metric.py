@@ -6,7 +6,7 @@ from lightning_gather.collectives._columns import count_rows, first_of_each_id, 
 from lightning_gather.collectives._structure import map_columns
 from lightning_gather.metrics._joining import Joined
 from lightning_gather.metrics._lists import NestedListMetric
-from lightning_gather.metrics._syncing import NoDataError
+from lightning_gather.metrics._syncing import NoDataError, call_name, no_data_message
 
 
 class GatherMetric(NestedListMetric):
@@ -60,22 +60,24 @@ class GatherMetric(NestedListMetric):
             persistent: Whether ``state_dict`` holds this rank's items.
         """
         self.add_state(name, [], dist_reduce_fx=None, persistent=persistent)
-        if name not in self._gather_states:
-            self._gather_states = [*self._gather_states, name]
+        if name not in self._gather_state_names:
+            self._gather_state_names = [*self._gather_state_names, name]
 
-    def _finish_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
         states = joined.states
-        gathered = {name: states[name] for name in self._gather_states if states[name] is not None}
-        if not joined.has_data and len(self._gather_states) == len(self.metric_state):
-            raise NoDataError(self._no_data())
+        gathered = {
+            name: states[name] for name in self._gather_state_names if states[name] is not None
+        }
+        if not joined.has_data and len(self._gather_state_names) == len(self.metric_state):
+            raise NoDataError(no_data_message(self))
         if self.id_state is not None:
-            gathered = self._drop_repeats(gathered, self._call_name())
-        return states | {name: gathered.get(name, []) for name in self._gather_states}
+            gathered = self.__drop_repeats(gathered, call_name(self))
+        return states | {name: gathered.get(name, []) for name in self._gather_state_names}
 
-    def _drop_repeats(self, states: dict[str, Any], call: str) -> dict[str, Any]:
-        if self.id_state is None or self.id_state not in self._gather_states:
+    def __drop_repeats(self, states: dict[str, Any], call: str) -> dict[str, Any]:
+        if self.id_state is None or self.id_state not in self._gather_state_names:
             raise ValueError(
-                f"id_state must be one of the gather states {self._gather_states}, "
+                f"id_state must be one of the gather states {self._gather_state_names}, "
                 f"but got {self.id_state!r}."
             )
         ids = states.get(self.id_state, [])

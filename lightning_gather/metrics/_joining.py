@@ -1,13 +1,16 @@
 """Joins the states of any number of metrics over the ranks, in one gather."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._routing import Route
 from lightning_gather.collectives._structure import Rows
-from lightning_gather.metrics._parcels import State, open_parcel, pack_parcel
+from lightning_gather.metrics._parcels import Parcel, State, open_parcel, pack_parcel
 from lightning_gather.metrics._reductions import Reduction, Share, reduce_state, shrink_state
 from lightning_gather.metrics._updates import SHAPE_HINT, bundle_rows, join_updates, unbundle_rows
 
@@ -20,7 +23,8 @@ class Local(NamedTuple):
     path: str  # within a collection or wrapper, with a dot at its end; or else empty
     kind: str  # must be alike on all ranks
     settings: str  # must be alike on the ranks that have data
-    updates: int  # 0 only where every state is at its default
+    has_data: bool
+    weight: int  # of its "mean" states: how many updates `forward` has averaged, or else 0
     ordinary: dict[str, State]
     reductions: dict[str, Reduction]
     gathered: dict[str, list[Any]]
@@ -32,6 +36,15 @@ class Joined(NamedTuple):
     states: dict[str, Any]  # a gather state is None where no rank appended to it
     route: Route
     has_data: bool
+
+
+class _Label(NamedTuple):
+    """What the other ranks learn of a ``Local``, beside its states."""
+
+    kind: str
+    settings: str = ""
+    has_data: bool = False
+    weight: int = 0
 
 
 def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> list[Joined]:
@@ -61,7 +74,7 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
     opened = [
         ([_label(metric) for metric in metrics], own)
         if rank == route.rank
-        else open_parcel(data[_ORDINARY][rank])
+        else _open(data[_ORDINARY][rank])
         for rank in range(route.size)
     ]
     _check_same_metrics(call, route, [labels for labels, _ in opened])
@@ -70,26 +83,34 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
     reduced: dict[object, State] = {}  # the members of a compute group share the work
     for index, metric in enumerate(metrics):
         active = [
-            (rank, labels[index][-1], states)
+            (rank, labels[index].weight, states)
             for rank, (labels, states) in zip(route.ranks, opened, strict=True)
-            if labels[index][-1]
+            if labels[index].has_data
         ]
         joined = {name: unbundle_rows(data[metric.path + name], name) for name in metric.gathered}
         for name, reduction in metric.reductions.items():
-            shares = [Share(rank, updates, states[position]) for rank, updates, states in active]
+            shares = [Share(rank, weight, states[position]) for rank, weight, states in active]
             shares = shares or [Share(route.rank, 0, own[position])]
-            key = id(reduction), *((share.updates, id(share.state)) for share in shares)
-            if key not in reduced:
-                reduced[key] = reduce_state(shares, reduction, f"{call}: {metric.path}{name}")
-            state = reduced[key]
-            joined[name] = list(state) if isinstance(state, list) else state
+            key = id(reduction), *((share.weight, id(share.state)) for share in shares)
+            if key in reduced:  # a copy, since a `compute` may change its states in place
+                state = reduced[key]
+                joined[name] = state.clone() if isinstance(state, Tensor) else copy.copy(state)
+            else:
+                where = f"{call}: {metric.path}{name}"
+                joined[name] = reduced[key] = reduce_state(shares, reduction, where)
             position += 1
         results.append(Joined(joined, route, bool(active)))
     return results
 
 
-def _label(metric: Local) -> list[Any]:
-    return [f"{metric.path[:-1]} {metric.kind}".lstrip(), metric.settings, metric.updates]
+def _label(metric: Local) -> _Label:
+    kind = f"{metric.path[:-1]} {metric.kind}".lstrip()
+    return _Label(kind, metric.settings, metric.has_data, metric.weight)
+
+
+def _open(parcel: Parcel) -> tuple[list[_Label], list[State]]:
+    labels, states = open_parcel(parcel)
+    return list(map(_Label._make, labels)), states
 
 
 def _shrink_once(metrics: Sequence[Local]) -> list[State]:
@@ -105,13 +126,15 @@ def _shrink_once(metrics: Sequence[Local]) -> list[State]:
     return states
 
 
-def _check_same_metrics(call: str, route: Route, labels: Sequence[Sequence[Any]]) -> None:
+def _check_same_metrics(call: str, route: Route, labels: Sequence[Sequence[_Label]]) -> None:
+    if all(each == labels[0] for each in labels):
+        return
     for index in range(max(map(len, labels))):
-        held = [each[index] if index < len(each) else ("nothing", "", 0) for each in labels]
+        held = [each[index] if index < len(each) else _Label("nothing") for each in labels]
         by_rank = list(zip(route.ranks, held, strict=True))
-        described = [(rank, kind) for rank, (kind, _, _) in by_rank]
+        described = [(rank, label.kind) for rank, label in by_rank]
         if len({kind for _, kind in described}) == 1:
-            described = [(rank, settings) for rank, (_, settings, updates) in by_rank if updates]
+            described = [(rank, label.settings) for rank, label in by_rank if label.has_data]
         if len({text for _, text in described}) > 1:
             raise GatherMismatchError(
                 f"{call}: the ranks hold different metrics: {contrast(described)}."

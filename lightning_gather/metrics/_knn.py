@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_gather.metrics._ids import as_numbers, read_ids
 from lightning_gather.metrics._search import Pairs, search
 from lightning_gather.metrics._search_metric import SearchMetric, check_embeddings, is_count
-from lightning_gather.metrics._syncing import NoDataError
+from lightning_gather.metrics._syncing import NoDataError, call_name
 
 
 class KNNAccuracy(SearchMetric):
@@ -41,7 +41,7 @@ class KNNAccuracy(SearchMetric):
         super().__init__(**kwargs)
         if not is_count(k):
             raise ValueError(f"k must be a positive int, but got {k!r}.")
-        self.k = k
+        self.k = int(k)
         for name in ("features", "labels", "bank_features", "bank_labels"):
             self.add_gather_state(name)
 
@@ -53,7 +53,7 @@ class KNNAccuracy(SearchMetric):
 
     def compute(self) -> Tensor:
         """The accuracy over all samples that are not in the bank."""
-        call, has_bank = self._call_name(), isinstance(self.bank_features, Tensor)
+        call, has_bank = call_name(self), isinstance(self.bank_features, Tensor)
         features = self.features
         bank = self.bank_features if has_bank else features
         self._check_sides(**{"features to score": features, "features in the bank": bank})

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gather.collectives._structure import map_leaves
-from lightning_gather.metrics._syncing import JointSync
+from lightning_gather.metrics._syncing import JointSync, set_states
 
 # torchmetrics leaves these changed when `update` or `compute` raises inside `forward`.
 _CHANGED_BY_FORWARD = (
@@ -39,7 +39,10 @@ class _Ungroupable(dict[str, Any]):
 
 
 class NestedListMetric(JointSync):
-    """A metric whose list states hold any nested data, and are never copied by a step."""
+    """A metric whose list states hold any nested data, and are never copied by a step.
+
+    Its helpers have mangled names, so that a user's subclass cannot replace one by chance.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -50,22 +53,22 @@ class NestedListMetric(JointSync):
         """Update the states, and return the value for this batch alone."""
         if self._is_synced:
             return super().forward(*args, **kwargs)  # which raises
-        lengths = {name: len(items) for name, items in self._own_lists().items()}
+        lengths = {name: len(items) for name, items in self.__own_lists().items()}
         before = self._copy_state_dict() | {x: getattr(self, x) for x in _CHANGED_BY_FORWARD}
         try:
             value = super().forward(*args, **kwargs)
         except BaseException:
-            self._set_states(before)
-            self._truncate(lengths)
+            set_states(self, before)
+            self.__truncate(lengths)
             raise
         if self.compute_on_cpu:
-            self._store_new_items(lengths)
+            self.__store_new_items(lengths)
         return value
 
     def reset(self) -> None:
         """Return every state to its default."""
         self.unsync(self._is_synced)
-        self._set_states({name: [] for name in self._lists()})  # `forward` holds the old ones
+        set_states(self, {name: [] for name in list_states(self)})  # `forward` holds the old ones
         super().reset()
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
@@ -73,7 +76,7 @@ class NestedListMetric(JointSync):
         states = incoming_state
         if isinstance(incoming_state, type(self)):
             states = incoming_state.metric_state
-        if isinstance(states, dict) and len(self._lists()) == len(self._defaults):
+        if isinstance(states, dict) and len(list_states(self)) == len(self._defaults):
             self._reduce_states(states)  # lists join exactly, whatever `full_state_update` says
         else:
             super().merge_state(incoming_state)
@@ -82,19 +85,16 @@ class NestedListMetric(JointSync):
         # torchmetrics hashes the states' items, and a dict or a list has no hash.
         return id(self)
 
-    def _lists(self) -> dict[str, list[Any]]:
-        return {name: x for name, x in self.metric_state.items() if isinstance(x, list)}
-
-    def _owns(self, state: Any) -> bool:
+    def __owns(self, state: Any) -> bool:
         return isinstance(state, _OwnList) and state.owner == id(self)
 
-    def _own_lists(self) -> dict[str, _OwnList]:
-        lists: dict[str, Any] = self._lists()
+    def __own_lists(self) -> dict[str, _OwnList]:
+        lists: dict[str, Any] = list_states(self)
         for name, items in lists.items():
-            if not self._owns(items):
+            if not self.__owns(items):
                 lists[name] = _OwnList(items)
                 lists[name].owner = id(self)
-        self._set_states(lists)
+        set_states(self, lists)
         return lists
 
     def _copy_state_dict(self) -> dict[str, Any]:
@@ -104,39 +104,39 @@ class NestedListMetric(JointSync):
         }
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        lists = {name: x for name, x in self._lists().items() if name in incoming_state}
+        lists = {name: x for name, x in list_states(self).items() if name in incoming_state}
         super()._reduce_states(incoming_state | {name: [] for name in lists})
         for name, items in lists.items():
             earlier = incoming_state[name]
-            joined = earlier if self._owns(earlier) else list(earlier)
+            joined = earlier if self.__owns(earlier) else list(earlier)
             joined.extend(items)
             setattr(self, name, joined)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(update)
         def update_then_store(*args: Any, **kwargs: Any) -> None:
-            lengths = {name: len(items) for name, items in self._lists().items()}
+            lengths = {name: len(items) for name, items in list_states(self).items()}
             try:
                 update(*args, **kwargs)
-                self._store_new_items(lengths)
+                self.__store_new_items(lengths)
             except BaseException:
-                self._truncate(lengths)  # half an update would misalign the rows
+                self.__truncate(lengths)  # half an update would misalign the rows
                 self._update_count -= 1
                 raise
 
         return super()._wrap_update(update_then_store)
 
-    def _truncate(self, lengths: dict[str, int]) -> None:
-        for name, items in self._lists().items():
+    def __truncate(self, lengths: dict[str, int]) -> None:
+        for name, items in list_states(self).items():
             del items[lengths.get(name, 0) :]
 
-    def _store_new_items(self, lengths: dict[str, int]) -> None:
-        for name, items in self._lists().items():
-            if name in self._gather_states or self.compute_on_cpu:
+    def __store_new_items(self, lengths: dict[str, int]) -> None:
+        for name, items in list_states(self).items():
+            if name in self._gather_state_names or self.compute_on_cpu:
                 first = lengths.get(name, 0)
-                items[first:] = [map_leaves(self._store, item, name) for item in items[first:]]
+                items[first:] = [map_leaves(self.__store, item, name) for item in items[first:]]
 
-    def _store(self, leaf: Any) -> Any:
+    def __store(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.copy() if isinstance(leaf, list) else leaf
         return leaf.detach().cpu() if self.compute_on_cpu else leaf.detach()
@@ -147,10 +147,10 @@ class NestedListMetric(JointSync):
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> torch.nn.Module:
         # Lightning moves a metric each time it is logged, so earlier items must not be revisited.
         device = _destination(fn, self.device)
-        lists = self._own_lists()
-        starts = {name: self._first_to_move(items, device) for name, items in lists.items()}
+        lists = self.__own_lists()
+        starts = {name: self.__first_to_move(items, device) for name, items in lists.items()}
         # torchmetrics expects a flat list of tensors.
-        self._set_states({name: _tensors_in(lists[name][starts[name] :], name) for name in lists})
+        set_states(self, {name: _tensors_in(lists[name][starts[name] :], name) for name in lists})
         try:
             super()._apply(fn, exclude_state)
             for name, items in lists.items():
@@ -158,13 +158,17 @@ class NestedListMetric(JointSync):
                 items[starts[name] :] = _with_tensors(items[starts[name] :], tensors, name)
                 items.moved = (None if self.compute_on_cpu else device), len(items)
         finally:
-            self._set_states(lists)
+            set_states(self, lists)
         return self
 
-    def _first_to_move(self, items: _OwnList, device: torch.device | None) -> int:
+    def __first_to_move(self, items: _OwnList, device: torch.device | None) -> int:
         if device is not None and self.compute_on_cpu:
             return len(items)
         return items.moved[1] if device is not None and items.moved[0] == device else 0
+
+
+def list_states(metric: Metric) -> dict[str, list[Any]]:
+    return {name: x for name, x in metric.metric_state.items() if isinstance(x, list)}
 
 
 def _destination(fn: Callable[..., Any], present: torch.device) -> torch.device | None:

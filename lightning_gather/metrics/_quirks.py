@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_gather.metrics._reading import is_from_torchmetrics
+
 _Repair: TypeAlias = Callable[[Metric, Any], Any]
 
 
@@ -36,6 +38,16 @@ def _any_tensor(metric: Metric, tensor: Any) -> Any:
     return torch.zeros((), device=metric.device) if tensor is None else tensor
 
 
+def _no_lone_row(metric: Metric, state: Tensor) -> Tensor:
+    return state.squeeze(0) if state.ndim == 2 else state
+
+
+def _nonzero_scale(metric: Metric, scales: Tensor | None) -> Tensor | None:
+    if scales is None or scales.ndim != 2:  # older releases have no such state
+        return scales
+    return scales.where(scales.any(0), 1)
+
+
 # By name, since some of these classes exist only with an optional package.
 _REPAIRS: dict[str, dict[str, _Repair]] = {
     # A "cat" state becomes a tensor, yet these go on to join it as a list.
@@ -46,10 +58,16 @@ _REPAIRS: dict[str, dict[str, _Repair]] = {
     "FrechetInceptionDistance": {"orig_dtype": _own_dtype},
     "MemorizationInformedFrechetInceptionDistance": {"orig_dtype": _own_dtype},
     "RootMeanSquaredErrorUsingSlidingWindow": {"rmse_map": _any_tensor},
+    # It takes a stack of one rank's states for the states themselves.
+    "NormalizedRootMeanSquaredError": dict.fromkeys(
+        ("total", "min_val", "max_val", "mean_val", "var_val", "target_squared"), _no_lone_row
+    ),
+    # These only guard against overflow, yet are 0 and give NaN if each rank has one sample.
+    "PearsonCorrCoef": dict.fromkeys(("max_abs_dev_x", "max_abs_dev_y"), _nonzero_scale),
 }
 
 
 @functools.cache
 def _repairs_for(cls: type) -> dict[str, _Repair]:
-    names = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("torchmetrics."))
+    names = (base.__name__ for base in cls.__mro__ if is_from_torchmetrics(base))
     return next((_REPAIRS[name] for name in names if name in _REPAIRS), {})

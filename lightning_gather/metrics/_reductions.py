@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
+from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.metrics._parcels import State, holds_tensors
 
 Reduction: TypeAlias = Callable[[Any], Any] | None
@@ -17,7 +18,7 @@ class Share(NamedTuple):
     """One state of a rank that has data."""
 
     rank: int
-    updates: int
+    weight: int  # 0 if it is not known
     state: State
 
 
@@ -48,20 +49,25 @@ def reduce_state(shares: Sequence[Share], reduction: Reduction, where: str) -> S
 
 def _reduce_tensors(shares: Sequence[Share], reduction: Reduction, where: str) -> Tensor:
     tensors: list[Any] = [share.state for share in shares]
-    if len(tensors) == 1:
-        return tensors[0].clone()
     if any(tensor.shape != tensors[0].shape for tensor in tensors):
         # A scalar default takes its shape from the first rows, which a rank may never have seen.
-        if len({tensor.shape for tensor in tensors if tensor.numel() != 1}) > 1:
-            raise _shape_mismatch(where, [(s.rank, s.state.shape) for s in shares])  # type: ignore[union-attr]
+        if len({tensor.shape for tensor in tensors if not _is_shapeless(tensor)}) > 1:
+            shapes = [(share.rank, x.shape) for share, x in zip(shares, tensors, strict=True)]
+            raise _shape_mismatch(where, shapes)
         tensors = list(torch.broadcast_tensors(*tensors))
     stacked = torch.stack(tensors)
-    updates = [share.updates for share in shares]
-    if reduction is dim_zero_mean and min(updates) < max(updates):
-        # In one process, `forward` keeps such a state as the mean over updates.
-        weights = torch.tensor(updates, device=stacked.device) / sum(updates)
-        return stacked[0] + ((stacked - stacked[0]).movedim(0, -1) * weights).sum(-1)
+    if reduction is dim_zero_mean:
+        if not (stacked.is_floating_point() or stacked.is_complex()):
+            stacked = stacked.float()  # as `forward` does; torch has no mean of integers
+        counts = [share.weight for share in shares]
+        if 0 < min(counts) < max(counts):
+            weights = stacked.new_tensor(counts, dtype=accumulation_dtype(stacked.dtype))
+            return (stacked.movedim(0, -1) * weights).sum(-1) / sum(counts)
     return reduction(stacked) if reduction else stacked
+
+
+def _is_shapeless(tensor: Tensor) -> bool:
+    return tensor.ndim == 0 or (tensor.numel() == 1 and not tensor.any())
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:

@@ -13,6 +13,7 @@ from lightning_gather.metrics._measures import MEASURES, sum_measures
 from lightning_gather.metrics._scores import Scores
 from lightning_gather.metrics._search import Pairs, search
 from lightning_gather.metrics._search_metric import SearchMetric, check_embeddings, is_count
+from lightning_gather.metrics._syncing import call_name
 
 _STATES = ("queries", "documents", "document_ids", "relevant_ids", "relevant_counts")
 
@@ -53,12 +54,12 @@ class EmbeddingRetrieval(SearchMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        cutoffs = tuple(top_k) if isinstance(top_k, Sequence) else (top_k,)
+        cutoffs = tuple(top_k) if isinstance(top_k, Iterable) else (top_k,)
         if not cutoffs or not all(map(is_count, cutoffs)):
             raise ValueError(f"top_k must be one or more positive ints, but got {top_k!r}.")
         if not isinstance(pad_id, int | str | None):
             raise TypeError(f"pad_id must be an int, a string or None, but got {pad_id!r}.")
-        self.top_k, self.pad_id = tuple(dict.fromkeys(cutoffs)), pad_id
+        self.top_k, self.pad_id = tuple(dict.fromkeys(map(int, cutoffs))), pad_id
         self._scores = Scores(self, [f"{name}@{k}" for name in MEASURES for k in self.top_k])
         for name in _STATES:
             self.add_gather_state(name)
@@ -141,7 +142,7 @@ class EmbeddingRetrieval(SearchMetric):
 
     def _match_ids(self) -> tuple[Tensor, Tensor, Tensor]:
         """The documents that count, each relevant one's place among them, and their counts."""
-        call, size = self._call_name(), len(self.queries)
+        call, size = call_name(self), len(self.queries)
         with_ids = len(self.relevant_counts), len(self.document_ids)
         if not any(with_ids):
             rows = torch.arange(size, device="cpu")

@@ -11,6 +11,8 @@ from torchmetrics import Metric
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._routing import ALONE, find_route
 from lightning_gather.metrics._gather_metric import GatherMetric
+from lightning_gather.metrics._lists import list_states
+from lightning_gather.metrics._syncing import compute_gathers
 
 
 class _Kept(NamedTuple):
@@ -30,14 +32,14 @@ class Scores(ModuleDict):
     def latest(self) -> dict[str, Tensor]:
         """Every rank must call this. They compute anew if the states of any have changed."""
         owner: GatherMetric = vars(self)["owner"]
-        lists = list(owner._lists().values())
+        lists = list(list_states(owner).values())
         lengths, kept = list(map(len, lists)), self._kept
         is_current = (
             kept is not None
             and kept.lengths == lengths
             and all(map(operator.is_, kept.lists, lists))
         )
-        route = find_route(owner.process_group) if owner._compute_gathers() else ALONE
+        route = find_route(owner.process_group) if compute_gathers(owner) else ALONE
         call = f"{type(owner).__name__}[key].compute"
         if not exchange(route, call, lambda: is_current, Options()).all() or kept is None:
             kept = self._kept = _Kept(owner.compute(), lists, lengths)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._precision import accumulation_dtype
 from lightning_gather.metrics._gather_metric import GatherMetric
-from lightning_gather.metrics._syncing import NoDataError
+from lightning_gather.metrics._syncing import NoDataError, call_name
 
 # Bounds the memory for the best k of each query. Each block normalises the corpus anew.
 _BLOCK_QUERIES = 8192
@@ -45,7 +46,7 @@ class SearchMetric(GatherMetric):
 
     def _check_sides(self, **sides: Any) -> None:
         """Raise unless the joined queries and corpus have rows, of one width."""
-        call = self._call_name()
+        call = call_name(self)
         empty = [name for name, side in sides.items() if not len(side)]
         if len(empty) == len(sides):
             raise NoDataError(f"{call}: there is no data, as every update had zero rows.")
@@ -79,7 +80,7 @@ class SearchMetric(GatherMetric):
                 total += total_of(slice(start, min(start + _BLOCK_QUERIES, last)))
             return total
 
-        totals = exchange(route, f"{self._call_name()}({settings})", own_total, Options())
+        totals = exchange(route, f"{call_name(self)}({settings})", own_total, Options())
         dtype = accumulation_dtype(queries.dtype, corpus.dtype)
         return (totals.sum(0) / len(queries)).to(dtype).to(queries.device)
 
@@ -96,4 +97,4 @@ def check_embeddings(embeddings: Any, name: str) -> None:
 
 
 def is_count(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0

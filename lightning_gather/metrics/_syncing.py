@@ -2,22 +2,20 @@
 
 import contextlib
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
+from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_gather.collectives._routing import ALONE, Route, find_route
 from lightning_gather.metrics._joining import Joined, Local, join_metrics
+from lightning_gather.metrics._reading import is_from_torchmetrics, read_local
 
 _FLAG_TYPES = (bool, int, type(None))
-_SETTING_TYPES = (*_FLAG_TYPES, float, str)
 
 
 class NoDataError(RuntimeError, ValueError):
@@ -25,13 +23,17 @@ class NoDataError(RuntimeError, ValueError):
 
 
 class JointSync(Metric):
-    """A metric whose states travel in one gather, alone or with those of other metrics."""
+    """A metric whose states travel in one gather, alone or with those of other metrics.
+
+    It stands in front of users' own classes, so it adds few names, and none that they may use.
+    """
 
     # Class attributes, since `fuse_sync` gives this base to metrics that are already made.
-    _gather_states: Sequence[str] = ()
-    _fetched: Joined | None = None  # by the collection or wrapper that is computing
+    _gather_state_names: Sequence[str] = ()
+    _jointly_fetched: Joined | None = None  # by the collection or wrapper that is computing
     _synced_route = ALONE  # the ranks that hold the same joined states
-    _has_data = True
+    _synced_has_data = True
+    _updates_at_merge = 0
 
     def sync(
         self,
@@ -49,22 +51,27 @@ class JointSync(Metric):
                 raise TorchMetricsUserError("The Metric has already been synced.")
             return
         if _is_custom(dist_sync_fn):
-            if self._gather_states:
+            if self._gather_state_names:
                 raise ValueError("Gather states take no dist_sync_fn; pass process_group instead.")
             super().sync(dist_sync_fn, process_group, should_sync, distributed_available)
             return
-        is_across_ranks = should_sync and self._can_sync(distributed_available)
-        if not (is_across_ranks or self._gather_states):
+        joined = self._jointly_fetched if should_sync else None
+        is_across_ranks = bool(joined) or (should_sync and _can_sync(self, distributed_available))
+        if not (is_across_ranks or self._gather_state_names):
             return
-        joined = self._fetched if is_across_ranks else None
         if joined is None:
             route = find_route(process_group or self.process_group) if is_across_ranks else ALONE
-            (joined,) = join_metrics(route, self._call_name(), lambda: [self._local("", route)])
-        states = self._finish_states(joined)
+            (joined,) = join_metrics(route, call_name(self), lambda: [_read(self, "", route)])
+        states = self._finish_joined_states(joined)
+        if joined.has_data and is_across_ranks:
+            states = states | _hollow_states(self, states)
         cache = {name: getattr(self, name, None) for name in states}
-        self._set_states(states)
+        set_states(self, states)
         vars(self).update(
-            _cache=cache, _is_synced=True, _synced_route=joined.route, _has_data=joined.has_data
+            _cache=cache,
+            _is_synced=True,
+            _synced_route=joined.route,
+            _synced_has_data=joined.has_data,
         )
 
     def unsync(self, should_unsync: bool = True) -> None:
@@ -73,9 +80,11 @@ class JointSync(Metric):
             return
         if not self._is_synced or self._cache is None:
             raise TorchMetricsUserError("The Metric has already been un-synced.")
-        self._set_states(self._cache)
-        # The route goes too, since a process group cannot be pickled.
-        vars(self).update(_cache=None, _is_synced=False, _synced_route=ALONE, _has_data=True)
+        set_states(self, self._cache)
+        own = vars(self)
+        own.update(_cache=None, _is_synced=False)
+        own.pop("_synced_route", None)  # a pickle must not hold these
+        own.pop("_synced_has_data", None)
 
     @contextlib.contextmanager
     def sync_context(
@@ -88,23 +97,24 @@ class JointSync(Metric):
     ) -> Iterator[None]:
         """As in torchmetrics, but the local states come back after an exception too."""
         self.sync(dist_sync_fn, process_group, should_sync, distributed_available)
-        has_data = self._has_data
+        has_data = self._synced_has_data
         try:
             yield
         except BaseException as error:
             self.unsync(self._is_synced)
             if not has_data and isinstance(error, Exception):
-                raise NoDataError(self._no_data()) from error
+                raise NoDataError(no_data_message(self)) from error
             raise
         # `forward` clears `_should_unsync`, yet goes on to merge the states as its own.
         self.unsync(self._is_synced and (should_unsync or not self._should_unsync))
         if not has_data:
-            warnings.warn(self._no_data(), stacklevel=2)
+            warnings.warn(no_data_message(self), stacklevel=2)
 
-    def reset(self) -> None:
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
         """Return every state to its default."""
         self.unsync(self._is_synced)
-        super().reset()
+        vars(self).pop("_updates_at_merge", None)
+        return super().reset(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A module's search for parameters and submodules takes a third of a small metric's time.
@@ -114,71 +124,50 @@ class JointSync(Metric):
         else:
             super().__setattr__(name, value)
 
-    def _finish_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
         """The states as ``compute`` is to see them."""
         return joined.states
 
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        super()._reduce_states(incoming_state)
+        vars(self)["_updates_at_merge"] = self.update_count
+
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        return self._extend_compute(super()._wrap_compute(compute))
+        return allow_idle_rank(self, super()._wrap_compute(compute))
 
-    def _extend_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(compute)
-        def compute_on_any_rank(*args: Any, **kwargs: Any) -> Any:
-            if self.update_called or not (self._gather_states or self._compute_gathers()):
-                return compute(*args, **kwargs)
-            with warnings.catch_warnings():  # a rank with no update is no mistake here
-                warnings.filterwarnings("ignore", "The ``compute`` method of metric")
-                return compute(*args, **kwargs)
 
-        return compute_on_any_rank
+def allow_idle_rank(metric: JointSync, compute: Callable[..., Any]) -> Callable[..., Any]:
+    """``compute``, without torchmetrics' warning on a rank that has no update."""
 
-    def _can_sync(self, distributed_available: Callable[[], bool] | None = None) -> bool:
-        available = distributed_available or self.distributed_available_fn
-        return bool(self._reductions) and callable(available) and available()
+    @functools.wraps(compute)
+    def compute_on_any_rank(*args: Any, **kwargs: Any) -> Any:
+        if metric.update_called or not (metric._gather_state_names or compute_gathers(metric)):
+            return compute(*args, **kwargs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method of metric")
+            return compute(*args, **kwargs)
 
-    def _compute_gathers(self) -> bool:
-        return self._to_sync and not _is_custom(self.dist_sync_fn) and self._can_sync()
+    return compute_on_any_rank
 
-    def _local(self, path: str, route: Route) -> Local:
-        cls, states = type(self), self.metric_state
-        reductions: dict[str, Any] = {
-            name: reduction
-            for name, reduction in self._reductions.items()
-            if name not in self._gather_states and route is not ALONE
-        }
-        # States also arrive without an update, as from a checkpoint or `merge_state`.
-        updates = self.update_count or int(not all(map(self._is_at_default, states)))
-        own = vars(self)
-        settings = ", ".join(
-            f"{name}={own[name]!r}"
-            for name in _setting_names(cls)
-            if name in own and isinstance(own[name], _SETTING_TYPES)
-        )
-        return Local(
-            path,
-            f"{cls.__name__}[{', '.join(states)}]",
-            f"{cls.__name__}({settings})" if settings else "",
-            updates,
-            states,
-            reductions,
-            {name: states[name] for name in self._gather_states},  # type: ignore[misc]
-        )
 
-    def _is_at_default(self, name: str) -> bool:
-        state, default = getattr(self, name), self._defaults[name]
-        if not isinstance(state, Tensor):
-            return len(state) == 0
-        return isinstance(default, Tensor) and torch.equal(state, default.to(state.device))
+def compute_gathers(metric: JointSync) -> bool:
+    return metric._to_sync and not _is_custom(metric.dist_sync_fn) and _can_sync(metric)
 
-    def _set_states(self, states: Mapping[str, Any]) -> None:
-        for name, value in states.items():
-            setattr(self, name, value)
 
-    def _call_name(self) -> str:
-        return f"{type(self).__name__}.compute"
+def set_states(metric: Metric, states: Mapping[str, Any]) -> None:
+    if type(metric).__setattr__ is JointSync.__setattr__ and states.keys() <= vars(metric).keys():
+        vars(metric).update(states)
+        return
+    for name, value in states.items():
+        setattr(metric, name, value)
 
-    def _no_data(self) -> str:
-        return f"{self._call_name()}: there is no data, as no rank has called update."
+
+def call_name(metric: object) -> str:
+    return f"{type(metric).__name__}.compute"
+
+
+def no_data_message(metric: Metric) -> str:
+    return f"{call_name(metric)}: there is no data, as no rank has called update."
 
 
 @contextlib.contextmanager
@@ -189,7 +178,7 @@ def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[No
     """
     by_group: dict[Any, dict[str, JointSync]] = {}
     for path, metric in metrics.items():
-        if metric._compute_gathers() and metric._fetched is None and not metric._is_synced:
+        if compute_gathers(metric) and metric._jointly_fetched is None and not metric._is_synced:
             by_group.setdefault(metric.process_group, {})[path] = metric
     try:
         for group, members in by_group.items():
@@ -199,23 +188,34 @@ def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[No
     finally:
         for members in by_group.values():
             for metric in members.values():
-                vars(metric).pop("_fetched", None)
+                vars(metric).pop("_jointly_fetched", None)
 
 
 def _fetch(route: Route, call: str, members: Mapping[str, JointSync]) -> None:
     def read() -> list[Local]:
-        return [metric._local(path, route) for path, metric in members.items()]
+        return [_read(metric, path, route) for path, metric in members.items()]
 
     for metric, joined in zip(members.values(), join_metrics(route, call, read), strict=True):
-        vars(metric).update(_fetched=joined, _computed=None)
+        vars(metric).update(_jointly_fetched=joined, _computed=None)
+
+
+def _read(metric: JointSync, path: str, route: Route) -> Local:
+    return read_local(metric, path, route, metric._gather_state_names, metric._updates_at_merge)
+
+
+def _hollow_states(metric: Metric, states: Mapping[str, Any]) -> dict[str, Any]:
+    """torchmetrics' sync makes a tensor of a "cat" list even if no update appended to it."""
+    return {
+        name: torch.empty(0, dtype=metric.dtype, device=metric.device)
+        for name, reduction in metric._reductions.items()
+        if reduction is dim_zero_cat and isinstance(states.get(name), list) and not states[name]
+    }
+
+
+def _can_sync(metric: Metric, distributed_available: Callable[[], bool] | None = None) -> bool:
+    available = distributed_available or metric.distributed_available_fn
+    return bool(metric._reductions) and callable(available) and available()
 
 
 def _is_custom(dist_sync_fn: Callable[..., Any] | None) -> bool:
-    return dist_sync_fn is not None and dist_sync_fn is not gather_all_tensors
-
-
-@functools.cache
-def _setting_names(cls: type[Metric]) -> tuple[str, ...]:
-    """A stock metric's arguments. Those of other metrics may rightly differ by rank."""
-    is_stock = cls.__module__.startswith("torchmetrics.")
-    return tuple(inspect.signature(cls.__init__).parameters) if is_stock else ()
+    return dist_sync_fn is not None and not is_from_torchmetrics(dist_sync_fn)

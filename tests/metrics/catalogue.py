@@ -137,6 +137,7 @@ _FIELDS = {
         _each(regression, "CosineSimilarity KLDivergence", vectors),
         _each(regression, "ExplainedVariance R2Score", vectors, multioutput="raw_values"),
         _each(regression, "PearsonCorrCoef MeanSquaredError", vectors, num_outputs=3),
+        _each(regression, "NormalizedRootMeanSquaredError", vectors, num_outputs=3),
         _each(regression, "NormalizedRootMeanSquaredError", numbers, normalization="range"),
         _each(regression, "MinkowskiDistance", numbers, p=3),
     ],

@@ -242,3 +242,7 @@ def with_ids(relevant_ids, document_ids=(0, 1, 2), queries=EYE):
 def test_bad_input(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_cut_offs_may_come_from_numpy():
+    assert repr(EmbeddingRetrieval(np.array([1, 5]))) == "EmbeddingRetrieval(top_k=(1, 5))"

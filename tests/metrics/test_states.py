@@ -27,6 +27,8 @@ class Holder(Metric):
         self.add_state("held", default, reduction)
 
     def update(self, value):
+        if value is ...:  # an update that stores nothing
+            return
         if isinstance(self.held, list):
             self.held.append(value)
         else:
@@ -80,11 +82,15 @@ def test_list_items_of_any_kind_arrive_in_rank_order(ranks, backend):
 def test_reductions_leave_out_idle_ranks(ranks):
     t = torch.tensor
     cases = [
-        ((t(0.0), "mean", [[t(1.0)] * 3, [], [t(5.0)]]), t(2.0)),  # a mean over updates
+        ((t(0.0), "mean", [[t(1.0)] * 3, [], [t(5.0)]]), t(3.0)),
+        ((t(0), "mean", [[t(1)], [t(2)], []]), t(1.5)),
         ((t(0.0), "max", [[t(-3.0)], [], [t(-2.0)]]), t(-2.0)),
         ((t(0), "sum", [[t([1.0, 2.0])], [t(0)], [t([3.0, 4.0])]]), t([4.0, 6.0])),
         ((t(0.0), None, [[t(1.0)], [], [t(2.0)]]), t([1.0, 2.0])),
-        ((t(0.0), None, [[], [t([1.0, 2.0])], []]), t([1.0, 2.0])),
+        ((t(0.0), None, [[], [t([1.0, 2.0])], []]), t([[1.0, 2.0]])),
+        ((t(0.0), torch.flatten, [[], [t(1.0)], []]), t([1.0])),
+        ((t([0]), "sum", [[t([1, 2])], [t([0])], []]), t([1, 2])),
+        (([], "cat", [[...], [], [...]]), t([])),
         ((t(1.0), torch.prod, [[t(2.0)], [t(3.0)], []]), t(6.0)),
         ((t([]), "cat", [[t([1, 2])], [t([])], [t([3])]]), t([1, 2, 3])),
         (([], "cat", [[t(1), t(2)], [t([0.5])], []]), t([1.0, 2.0, 0.5])),
@@ -103,6 +109,8 @@ def fail_to_compute(fault):
         "size": (lambda: MetricCollection([MeanMetric(), SumMetric()][: 1 + is_odd]), [1.0]),
         "setting": (lambda: BinaryAccuracy(0.3 if is_odd else 0.5), batch),
         "shape": (lambda: Holder(torch.zeros(1), "sum"), [torch.ones(2 + is_odd)]),
+        "grown": (lambda: Holder(torch.zeros(1), "sum"), [torch.ones(1 + is_odd)]),
+        "state": (lambda: Holder(torch.zeros(1), None), [0.5 if is_odd else torch.ones(1)]),
         "rows": (lambda: Holder([], "cat"), [torch.ones(1, 2 + is_odd)]),
         "object": (lambda: Holder([], None), [range(3) if is_odd else 1]),
         "no data": (BinaryAUROC, None),
@@ -131,6 +139,8 @@ class Failing(SumMetric):
         ("size", GatherMismatchError, "different metrics: nothing on ranks 0, 2 but SumMetric"),
         ("setting", GatherMismatchError, "on ranks 0, 2 but BinaryAccuracy(threshold=0.3"),
         ("shape", GatherMismatchError, "held has shape (2,) on ranks 0, 2 but (3,) on rank 1"),
+        ("grown", GatherMismatchError, "held has shape (1,) on ranks 0, 2 but (2,) on rank 1"),
+        ("state", TypeError, "rank 1: The state held must stay a tensor or a list, but is a float"),
         ("rows", GatherMismatchError, "(1, 2) on ranks 0, 2 but (1, 3) on rank 1. Only dim 0"),
         ("object", TypeError, "failed on rank 1: held[0] cannot be gathered"),
         ("no data", ValueError, "BinaryAUROC.compute: there is no data"),

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from torchmetrics import Metric
+from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_gather.metrics import fuse_sync
+from tests.checks import assert_close
 from tests.metrics.catalogue import FIELDS
 from tests.metrics.feeding import counted, feed, never, own
 
@@ -37,6 +38,15 @@ def test_uneven_ranks_equal_one_process(ranks, field):
     for faults, most_calls in ranks.run(sweep, field):
         assert faults == []
         assert most_calls <= 3  # a header, and a message to each peer if the states are large
+
+
+def correlate(pairs):
+    return feed(fuse_sync(PearsonCorrCoef()), own(pairs[..., None], (1, 1, 1))).compute()
+
+
+def test_a_correlation_of_one_sample_a_rank(ranks):
+    pairs = torch.randn(3, 2)
+    assert_close(ranks.run(correlate, pairs), [torch.corrcoef(pairs.T)[0, 1]] * 3, 1e-5)
 
 
 def test_the_sweep_is_wide():

@@ -26,6 +26,7 @@ class Shard(NamedTuple):
     batch_size: int
     drop_last: bool
     batch_sizes: list[int]
+    is_unbatched: bool = False  # then a sample is an item of the dataset, perhaps a whole batch
 
 
 class SizedBatches(BatchSampler):
@@ -33,9 +34,10 @@ class SizedBatches(BatchSampler):
 
     sampler: DistributedSampler[Any]
 
-    def __init__(self, sampler: DistributedSampler[Any], batch_size: int, sizes: list[int]) -> None:
-        super().__init__(sampler, batch_size, drop_last=False)
-        self.sizes = sizes
+    def __init__(self, sampler: DistributedSampler[Any], batch_size: int, drop_last: bool) -> None:
+        """Torch's arguments, with which Lightning remakes it to predict on a used loader."""
+        super().__init__(sampler, batch_size, drop_last)
+        self.sizes = cut(len(sampler), batch_size)[: super().__len__()]
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -53,7 +55,7 @@ class SizedBatches(BatchSampler):
 
 def find_shard(loader: object) -> Shard | None:
     """None where the layout cannot be known, as for a stream or a custom batch sampler."""
-    batches = _unwrapped_batches(loader) if isinstance(loader, DataLoader) else None
+    batches = unwrapped_batches(loader) if isinstance(loader, DataLoader) else None
     if not isinstance(batches, BatchSampler):
         return None
     sampler: Any = batches.sampler
@@ -71,28 +73,33 @@ def find_shard(loader: object) -> Shard | None:
     )
 
 
-def count_own_items(loader: object) -> int | None:
-    """With ``batch_size=None`` and a padded sampler: this rank's items before the padding."""
+def find_unbatched_shard(loader: object) -> Shard | None:
+    """The shard of a loader with ``batch_size=None``, whose steps cannot be cut anew."""
     if not isinstance(loader, DataLoader) or loader.batch_sampler is not None:
         return None
     sampler: Any = loader.sampler
-    if not _is_striding(sampler) or sampler.total_size % sampler.num_replicas:
+    if not _is_striding(sampler) or not getattr(loader, "in_order", True):
         return None
-    if not getattr(loader, "in_order", True):
-        return None
-    return len(range(sampler.rank, _count_samples(sampler), sampler.num_replicas))
+    samples, sizes = _count_samples(sampler), [1] * len(sampler)
+    return Shard(sampler.rank, sampler.num_replicas, samples, 1, False, sizes, is_unbatched=True)
 
 
 def with_batch_sizes(loader: DataLoader[Any], sizes: list[int]) -> DataLoader[Any]:
     """A copy of a loader that has a shard, alike in all but the sizes of its batches."""
-    plain = _unwrapped_batches(loader)
-    batches: Any = SizedBatches(plain.sampler, plain.batch_size, sizes)
+    plain = unwrapped_batches(loader)
+    batches: Any = SizedBatches(plain.sampler, plain.batch_size, plain.drop_last)
+    batches.sizes = sizes
     if plain is not loader.batch_sampler:
         batches = type(loader.batch_sampler)(batches)  # type: ignore[misc, call-arg]
     # A copy keeps any subclass and setting, where a new instance would need its arguments.
     changed = copy.copy(loader)
     vars(changed).update(batch_sampler=batches, _iterator=None)
     return changed
+
+
+def unwrapped_batches(loader: DataLoader[Any]) -> Any:
+    """For prediction, Lightning wraps the batch sampler to record its indices."""
+    return getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)
 
 
 def cut(samples: int, batch_size: int) -> list[int]:
@@ -109,8 +116,3 @@ def _is_striding(sampler: object) -> bool:
 
 def _count_samples(sampler: Any) -> int:
     return min(len(sampler.dataset), sampler.total_size)
-
-
-def _unwrapped_batches(loader: DataLoader[Any]) -> Any:
-    """For prediction, Lightning wraps the batch sampler to record its indices."""
-    return getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)

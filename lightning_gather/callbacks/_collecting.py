@@ -1,6 +1,7 @@
 """What both callbacks do until an epoch ends: follow the loaders, collect, and share failures."""
 
 import abc
+import contextlib
 import json
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,13 +10,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_gather._loaders import Shard, find_shard
+from lightning_gather._empty_ranks import empty_ranks_kept_in_step
+from lightning_gather._loaders import Shard, find_shard, find_unbatched_shard
 from lightning_gather.callbacks._collector import Collector, Reading
-from lightning_gather.callbacks._internals import keep_empty_ranks_in_step, running_loaders
+from lightning_gather.callbacks._internals import own_draw, running_loaders
 from lightning_gather.collectives._agreement import agree
 from lightning_gather.collectives._routing import ALONE, Route, find_route
 
 _Collector = TypeVar("_Collector", bound=Collector)
+_FIRST_LATE_CHECK = 256
+_SHUFFLED_APART = (
+    "each rank shuffles the loader in its own way, so some samples will be missing and others "
+    "repeated. Turn shuffling off, seed all ranks alike, or use GatherDDPStrategy"
+)
 
 
 class _Epoch(NamedTuple):
@@ -47,13 +54,18 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         self.id_key = id_key
         self._epochs: dict[str, _Epoch] = {}
         self._warned: set[str] = set()
+        self._installed = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        keep_empty_ranks_in_step(trainer)
+        self._installed.enter_context(empty_ranks_kept_in_step(trainer))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._installed.close()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._installed.close()
         for stage in list(self._epochs):
             self._close(stage)
 
@@ -86,9 +98,13 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         except Exception as error:
             failure = error
         call = self._call(stage, f"start of {len(loaders)} loaders")
-        statements = agree(route, call, json.dumps(own_steps).encode(), failure=failure).statements
-        sure_steps = [min(steps) for steps in zip(*map(json.loads, statements), strict=True)]
+        draws = [own_draw(loader) for group, _ in loaders for loader in group]
+        agreed = agree(route, call, json.dumps([own_steps, draws]).encode(), failure=failure)
+        steps_by_rank, draws_by_rank = zip(*map(json.loads, agreed.statements), strict=True)
+        sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
         self._epochs[stage] = _Epoch(route, collectors, sure_steps)
+        if stage != "train" and route.rank == 0 and any(each != draws for each in draws_by_rank):
+            self._warn(_SHUFFLED_APART)
 
     def _collect(
         self,
@@ -164,13 +180,13 @@ def route_of(trainer: Trainer) -> Route:
 
 
 def _is_check(step: int) -> bool:
-    """Steps 1, 64, 128, 256, ...: few waits, and a late fault at most doubles the lost time."""
-    return step == 1 or (step >= 64 and step.bit_count() == 1)
+    """Steps 1, 256, 512, 1024, ...: few waits, and a late fault at most doubles the lost time."""
+    return step == 1 or (step >= _FIRST_LATE_CHECK and step.bit_count() == 1)
 
 
 def _common_shard(loaders: Sequence[Any]) -> Shard | None:
     """Loaders that are combined into one batch have an order only if they share their layout."""
-    first, *others = [
-        find_shard(loader) if getattr(loader, "in_order", True) else None for loader in loaders
-    ]
+    if not all(getattr(loader, "in_order", True) for loader in loaders):
+        return None
+    first, *others = (find_shard(loader) or find_unbatched_shard(loader) for loader in loaders)
     return first if all(other == first for other in others) else None

@@ -6,8 +6,10 @@ All work on a disk is done as the ``produce`` of an exchange, so that every rank
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from lightning_gather.callbacks._formats import Table
 from lightning_gather.callbacks._merging import Block, Cursor, Keys, concat, least, sort
 from lightning_gather.callbacks._replacement import Replacement
 from lightning_gather.callbacks._spool import Spool, in_arrival_order
@@ -27,12 +29,12 @@ def write_file(
     route: Route,
     call: str,
     spool: Spool,
-    target: Replacement | None,
+    open_target: Callable[[], Replacement],
     report: Callable[[int, int], None],
 ) -> Written:
-    """Every rank must call this, the first with a ``target``, which is left whole but unnamed.
+    """Every rank must call this. If there are rows, the first leaves a target whole but unnamed.
 
-    The first rank calls ``report(done, total)``, in rows, after each round.
+    It also calls ``report(done, total)``, in rows, after each round.
     """
     format = spool.format
     blocks: Iterable[Block] = ()
@@ -53,19 +55,28 @@ def write_file(
         blocks = in_arrival_order(blocks, route.rank * _KEYS_PER_RANK)
     cursor = Cursor(blocks, _ROUND_BYTES // route.size)
     received: list[Any] = []
+    targets: list[Replacement] = []
+    under_way: list[Future[None]] = []
 
-    with contextlib.ExitStack() as writing:
+    # A thread encodes and writes one round while the next is fetched and merged.
+    with contextlib.ExitStack() as writing, ThreadPoolExecutor(1) as thread:
 
         @functools.cache
-        def open_file() -> Callable[[Any], None]:
-            assert target is not None
-            return writing.enter_context(format.writing(target.file, empty))
+        def open_file() -> Callable[[Table], None]:
+            targets.append(open_target())
+            return writing.enter_context(format.writing(targets[0].file, empty))
+
+        def wait_for_thread() -> None:
+            if under_way:
+                under_way.pop().result()
 
         def write_received() -> None:
             nonlocal done
             if parts := [Block.load(format, part) for part in received if part is not None]:
                 received.clear()
-                open_file()(sort(format, concat(format, parts)).table)
+                table = sort(format, concat(format, parts)).table
+                wait_for_thread()
+                under_way.append(thread.submit(open_file(), table))
                 done += sum(map(len, parts))
                 report(done, total)
 
@@ -79,8 +90,9 @@ def write_file(
 
         def finish() -> None:
             write_received()
+            wait_for_thread()
             writing.close()
-            if target is not None:
+            for target in targets:
                 target.finish()
 
         to_first = Options(concat=False, dst=route.ranks[0])

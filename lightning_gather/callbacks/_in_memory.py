@@ -1,33 +1,28 @@
 """Keeps one loader's outputs in memory, and puts those of all ranks into one process's order."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from lightning_gather.callbacks._collector import ROOT, Collector, Reading, Step
+from lightning_gather.callbacks._collector import ROOT, Collector, Step
 from lightning_gather.callbacks._ordering import PADDING, UNKNOWN_ORDER, in_order
 from lightning_gather.collectives._assembly import join
 from lightning_gather.collectives._columns import Indices, count_rows, select_rows
 from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._structure import Rows, map_columns, map_leaves
+from lightning_gather.collectives._structure import map_columns
 
 SHAPE_HINT = "; wrap samples of different sizes in Rows, or leave this out with keys="
 
 
 class MemoryCollector(Collector):
-    def __init__(self, reading: Reading) -> None:
-        super().__init__(reading)
-        self._kept: list[Step] = []
-        self._per_batch: set[str] = set()
-        self._unmatched: set[str] = set()
-
     def hand_over(self, call: str) -> dict[str, Any]:
         """Everything that was kept, as data for a gather. The collector lets go of it."""
         if self.failure is not None:
             raise self.failure
-        steps, self._kept = self._kept, []
-        outputs = [step.outputs for step in steps]
+        steps, survey = self._take_waiting(), _Survey()
+        outputs = survey.read(steps)
         ids = [step.ids for step in steps if step.ids is not None]
         if ids:
             positions = [step.positions_of(len(own)) for step, own in zip(steps, ids, strict=True)]
@@ -40,27 +35,42 @@ class MemoryCollector(Collector):
             "positions": np.concatenate(positions) if positions else None,
             "batch_positions": np.array([step.positions_of(1)[0] for step in steps], np.int64),
             "is_placed": [is_placed],
-            "per_batch": sorted(self._per_batch),
-            "unmatched": sorted(self._unmatched),
+            "per_batch": sorted(survey.per_batch),
+            "unmatched": sorted(survey.unmatched),
         }
 
-    def close(self) -> None:
-        self._kept = []
 
-    def _keep(self, step: Step) -> None:
-        samples = step.positions if step.ids is None else step.ids
+class _Survey:
+    """Sorts the paths of the outputs by how their rows relate to each batch's samples."""
 
-        def keep_column(path: str, column: Any) -> Any:
-            rows = count_rows(column)
-            if rows is None:
-                self._per_batch.add(path)
-            elif samples is not None and rows != len(samples):
-                self._unmatched.add(path)
-            if isinstance(column, Rows):
-                return map_leaves(_copy_to_host, column, path)
-            return _copy_to_host(column)
+    def __init__(self) -> None:
+        self.per_batch: set[str] = set()
+        self.unmatched: set[str] = set()
+        self._with_rows: set[str] = set()
+        self._lone: set[str] = set()  # a value with no rows in a batch of one, so that sample's
 
-        self._kept.append(step._replace(outputs=map_columns(keep_column, step.outputs, ROOT)))
+    def read(self, steps: list[Step]) -> list[Any]:
+        """Each step's outputs, fit to be joined."""
+        for step in steps:
+            samples = step.positions if step.ids is None else step.ids
+            map_columns(functools.partial(self._note, samples), step.outputs, ROOT)
+        if self._lone & self._with_rows:
+            return [map_columns(self._unsqueeze, step.outputs, ROOT) for step in steps]
+        return [step.outputs for step in steps]
+
+    def _note(self, samples: Any, path: str, column: Any) -> None:
+        if (rows := count_rows(column)) is None:
+            is_lone = samples is not None and len(samples) == 1
+            (self._lone if is_lone else self.per_batch).add(path)
+        else:
+            self._with_rows.add(path)
+            if samples is not None and rows != len(samples):
+                self.unmatched.add(path)
+
+    def _unsqueeze(self, path: str, column: Any) -> Any:
+        """``squeeze()`` takes the rows from a batch of one, which one process may never meet."""
+        is_squeezed = isinstance(column, Tensor | np.ndarray) and not column.ndim
+        return column[None] if is_squeezed and path in self._with_rows - self.per_batch else column
 
 
 class Ordered(NamedTuple):
@@ -112,9 +122,3 @@ def put_in_order(gathered: dict[str, Any], ranks: int) -> Ordered:
 def _by_position(positions: Any) -> _Order:
     rows = in_order(positions, positions)
     return _Order(rows[positions[rows] != PADDING], len(positions))
-
-
-def _copy_to_host(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach().to("cpu", copy=True)
-    return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf

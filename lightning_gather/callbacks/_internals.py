@@ -1,11 +1,15 @@
 """The private names of Lightning that the callbacks need, each under a test."""
 
-import functools
-import math
-from collections.abc import Callable
+import zlib
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from lightning_gather._loaders import SizedBatches, unwrapped_batches
+
+_RANDOM_SAMPLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 def running_loaders(trainer: Trainer) -> list[tuple[list[Any], float]]:
@@ -21,25 +25,16 @@ def keeps_predictions(trainer: Trainer) -> bool:
     return trainer.predict_loop.return_predictions
 
 
-def keep_empty_ranks_in_step(trainer: Trainer) -> None:
-    """Make a rank whose loaders are all empty run the epoch's hooks, as on an empty stream.
+def own_draw(loader: Any) -> int:
+    """A checksum of the generator from which this rank alone draws the loader's order, or 0.
 
-    Lightning would skip them all, and leave the other ranks waiting. No hook runs in between.
+    Lightning deals out a random sampler's order by stride, but lets each rank draw it for itself.
     """
-    flag = "allow_zero_length_dataloader_with_multiple_devices"
-    sources = trainer.lightning_module, getattr(trainer, "datamodule", None)
-    if trainer.world_size == 1 or not any(getattr(source, flag, False) for source in sources):
-        return
-    fit_validation = trainer.fit_loop.epoch_loop.val_loop
-    for loop in fit_validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop:
-        if getattr(loop.setup_data, "func", None) is not _set_up_without_skipping:
-            vars(loop)["setup_data"] = functools.partial(
-                _set_up_without_skipping, loop, loop.setup_data
-            )
-
-
-def _set_up_without_skipping(loop: Any, setup_data: Callable[[], None]) -> None:
-    setup_data()
-    steps = getattr(loop, "_max_batches", loop.max_batches)
-    if not any(steps):
-        steps[:] = [math.inf] * len(steps)
+    if not isinstance(loader, DataLoader):
+        return 0
+    batches = unwrapped_batches(loader)
+    wrapped = getattr(getattr(batches, "sampler", loader.sampler), "dataset", None)
+    sampler = getattr(wrapped, "_sampler", None)
+    if isinstance(batches, SizedBatches) or not isinstance(sampler, _RANDOM_SAMPLERS):
+        return 0
+    return zlib.crc32((sampler.generator or torch.default_generator).get_state().numpy().data)

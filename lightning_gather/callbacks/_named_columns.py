@@ -9,24 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_gather.callbacks._ordering import copy_to_numpy
+from lightning_gather.callbacks._ordering import to_numpy
 from lightning_gather.collectives._columns import count_rows
 from lightning_gather.collectives._errors import shorten
 from lightning_gather.collectives._structure import Rows, check_depth, map_leaves, take_apart
 
 Columns: TypeAlias = dict[str, Any]  # arrays, lists of plain values and Rows, of one length
 _UNNAMED = "prediction"
+OBJECT_BYTES = 2**8  # what a tensor or an array weighs beside its values
 
 
 def named_columns(outputs: Any, ids: NDArray[Any] | None) -> tuple[Columns, int]:
-    """A copy on the host, and its number of rows. A value with no rows stands in each row."""
+    """The columns and their number of rows. A value with no rows stands in each row."""
     columns: Columns = {}
     sizes = {} if ids is None else {"id_key's column": len(ids)}
     for name, column in _flatten(outputs, []):
         if name in columns:
             raise ValueError(f"Two outputs would both be the column {name!r}. Rename one.")
         is_rows = isinstance(column, Rows)
-        columns[name] = map_leaves(_copy, column, name) if is_rows else _copy(column)
+        columns[name] = map_leaves(_convert, column, name) if is_rows else _convert(column)
         if (size := count_rows(columns[name])) is not None:
             sizes[name] = size
     if len(set(sizes.values())) > 1:
@@ -58,11 +59,14 @@ def join_alike(steps: Sequence[Columns]) -> Iterator[Columns]:
 
 def weigh(value: Any) -> int:
     """About the memory that it takes, in bytes."""
+    if isinstance(value, Tensor):
+        return value.nbytes
     if isinstance(value, np.ndarray):
         return weigh(value.tolist()) if value.dtype.hasobject else value.nbytes
-    branch = take_apart(value)
-    if branch is not None:
-        return sum(map(weigh, branch.children)) + 128 * len(branch.children)
+    if type(value) is dict:
+        return sum(map(weigh, value.values())) + OBJECT_BYTES * len(value)
+    if (branch := take_apart(value)) is not None:
+        return sum(map(weigh, branch.children)) + OBJECT_BYTES * len(branch.children)
     return sum(map(sys.getsizeof, value)) if isinstance(value, list) else sys.getsizeof(value)
 
 
@@ -79,10 +83,10 @@ def _flatten(value: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
         yield ".".join(names), value
 
 
-def _copy(leaf: Any) -> Any:
+def _convert(leaf: Any) -> Any:
     if isinstance(leaf, Tensor | np.ndarray):
-        return copy_to_numpy(leaf)
-    return list(leaf) if isinstance(leaf, list | tuple) else leaf
+        return to_numpy(leaf)
+    return list(leaf) if isinstance(leaf, tuple) else leaf
 
 
 def _layout(columns: Columns) -> list[tuple[Any, ...]]:

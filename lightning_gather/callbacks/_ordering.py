@@ -28,7 +28,9 @@ def in_order(keys: NDArray[Any], positions: NDArray[np.int64]) -> Indices:
 def copy_ids(ids: Any, name: str) -> NDArray[Any]:
     """One step's ids as an array of their own, once they are known to be fit for sorting."""
     if isinstance(ids, Tensor | np.ndarray):
-        ids = copy_to_numpy(ids)
+        ids = to_numpy(ids).copy()
+        if ids.ndim == 1 and ids.dtype.kind in "iu":
+            return ids
     elif isinstance(ids, list | tuple):
         if not all(isinstance(item, PLAIN_TYPES) for item in ids):
             raise TypeError(f"{name} must be a tensor, an array, or a list of numbers or strings.")
@@ -39,12 +41,10 @@ def copy_ids(ids: Any, name: str) -> NDArray[Any]:
     return ids
 
 
-def copy_to_numpy(value: Any) -> NDArray[Any]:
+def to_numpy(value: Any) -> NDArray[Any]:
     """Floats that numpy lacks, such as bfloat16, become float32, which holds them exactly."""
     if not isinstance(value, Tensor):
-        return np.array(value)
-    is_on_host = value.is_cpu
+        return np.asarray(value)
     if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
         value = value.float()
-    array = value.numpy(force=True)
-    return array.copy() if is_on_host else array
+    return value.numpy(force=True)

@@ -14,6 +14,7 @@ from lightning_gather.collectives._exchange import Options, exchange
 from lightning_gather.collectives._routing import Route
 
 _STAGES = ["train", "validate", "test", "predict"]
+_STAGED_BYTES = 2**26
 
 
 class GatherOutputs(CollectingCallback[MemoryCollector]):
@@ -101,8 +102,11 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
         if self.dst is not None and self.dst not in route.ranks:
             return None  # another tensor-parallel replica delivers
         produce = functools.partial(collector.hand_over, type(self).__name__)
+        # With NCCL alone the outputs travel through the GPU, which may not hold them all.
+        chunk_bytes = _STAGED_BYTES if route.host is None else None
+        options = Options(dst=self.dst, chunk_bytes=chunk_bytes, shape_hint=SHAPE_HINT)
         with torch.inference_mode(False):  # so that the outputs are ordinary tensors
-            gathered = exchange(route, call, produce, Options(dst=self.dst, shape_hint=SHAPE_HINT))
+            gathered = exchange(route, call, produce, options)
             if gathered is None:
                 return None
             outputs, doubt = put_in_order(gathered, route.size)

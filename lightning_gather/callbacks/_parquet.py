@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lightning_gather.collectives._columns import Indices
 from lightning_gather.collectives._structure import Rows, take_apart
 
-_ROW_GROUP_BYTES = 2**24
+_ROW_GROUP_BYTES = 2**22  # small, so that one is written while the next is fetched
 _REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
 
 

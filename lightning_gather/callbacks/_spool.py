@@ -7,7 +7,7 @@ import pathlib
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from lightning_gather.callbacks._collector import Collector, Reading, Step
 from lightning_gather.callbacks._formats import Format, Table
 from lightning_gather.callbacks._merging import Block, Keys, merge, sort
 from lightning_gather.callbacks._named_columns import (
+    OBJECT_BYTES,
     Columns,
     first_rows,
     join_alike,
@@ -27,7 +28,6 @@ from lightning_gather.callbacks._ordering import PADDING, UNKNOWN_ORDER
 _SORTED_AT_ONCE_BYTES = 2**24
 _BLOCK_BYTES = 2**18
 _RUNS_IN_A_MERGE = 64
-_STEP_OVERHEAD_BYTES = 2**9  # what a step's objects weigh beside its values
 _UNMATCHED = (
     "the rows that the steps return do not match the samples of each batch, so they are in rank "
     "order and may hold repeated samples. Return one row for each sample (a Rows, if sizes "
@@ -52,9 +52,10 @@ class Spool(Collector):
         self.doubt: str | None = None  # why the positions cannot be trusted
         self._folder = folder
         self._room = _SORTED_AT_ONCE_BYTES // loaders
+        self._block_bytes = _BLOCK_BYTES  # small, since a merge holds a block of each run
         if reading.id_key is None:
-            self._room = min(self._room, 4 * _BLOCK_BYTES)  # while they are still in the cache
-        self._waiting: list[tuple[Columns, Keys, NDArray[np.int64]]] = []
+            # A single run, written while its rows are still in the cache.
+            self._room = self._block_bytes = min(self._room, 4 * _BLOCK_BYTES)
         self._waiting_bytes = 0
         self._last_key: Keys | None = None
         self._levels = [_Level(format, folder)]
@@ -68,11 +69,21 @@ class Spool(Collector):
         return merge(self.format, oldest_first, _BLOCK_BYTES)
 
     def close(self) -> None:
-        self._waiting = []
+        super().close()
         for level in self._levels:
             level.close()
 
-    def _keep(self, step: Step) -> None:
+    def _keep(self, outputs: Any, ids: Keys | None, places: range | None) -> None:
+        self._waiting.append((outputs, ids, places))
+        nbytes = weigh(outputs) + (0 if ids is None else weigh(ids))
+        self.nbytes += nbytes
+        self._waiting_bytes += nbytes + 2 * OBJECT_BYTES
+        # The first rows show at once whether the format can hold them.
+        if self._waiting_bytes >= self._room or self.empty is None:
+            self._flush()
+
+    def _real_rows(self, step: Step) -> tuple[Columns, Keys, NDArray[np.int64]] | None:
+        """The columns without padding, with each row's key and position. None if none is left."""
         columns, rows = named_columns(step.outputs, step.ids)
         positions = step.positions_of(rows)
         if step.ids is None and columns:
@@ -84,40 +95,36 @@ class Spool(Collector):
                 positions = positions[positions != PADDING]
                 columns = first_rows(columns, len(positions))
         if not (columns and len(positions)):
-            return
-        nbytes = weigh(columns) + positions.nbytes + (0 if step.ids is None else weigh(step.ids))
-        self.rows, self.nbytes = self.rows + len(positions), self.nbytes + nbytes
-        self._waiting.append((columns, positions if step.ids is None else step.ids, positions))
-        self._waiting_bytes += nbytes + _STEP_OVERHEAD_BYTES
-        # The first rows show at once whether the format can hold them.
-        if self._waiting_bytes >= self._room or self.empty is None:
-            self._flush()
+            return None
+        return columns, positions if step.ids is None else step.ids, positions
 
-    def _encode_waiting(self) -> Block:
-        """Many steps at a time, which costs far less than each on its own."""
-        columns, keys, positions = zip(*self._waiting, strict=True)
-        self._waiting, self._waiting_bytes = [], 0
+    def _encode_waiting(self) -> Block | None:
+        self._waiting_bytes = 0
+        if not (steps := list(filter(None, map(self._real_rows, self._take_waiting())))):
+            return None
+        columns, keys, positions = zip(*steps, strict=True)
         tables = [self.format.encode(alike) for alike in join_alike(columns)]
         self.empty = functools.reduce(self.format.widen, tables, self.empty)
         table = self.format.concat(tables) if len(tables) > 1 else tables[0]
         return Block(np.concatenate(keys), np.concatenate(positions), table)
 
     def _flush(self) -> None:
-        if not self._waiting:
+        if (block := self._encode_waiting()) is None:
             return
-        block = self._encode_waiting()
+        self.rows += len(block)
         continues = self._last_key is not None
         if self._id_key is not None:
             block = sort(self.format, block)
             continues = continues and bool(block.keys[:1] > self._last_key)
         self._last_key = block.keys[-1:].copy()
-        self._levels[0].write([block], continues)
+        self._levels[0].write([block], self._block_bytes, continues)
         for depth, level in enumerate(self._levels):
             if len(level.spans) < _RUNS_IN_A_MERGE:
                 break
             if level is self._levels[-1]:
                 self._levels.append(_Level(self.format, self._folder))
-            self._levels[depth + 1].write(merge(self.format, level.runs(), _BLOCK_BYTES))
+            merged = merge(self.format, level.runs(), _BLOCK_BYTES)
+            self._levels[depth + 1].write(merged, self._block_bytes)
             level.clear()
             self._last_key = None
 
@@ -137,12 +144,12 @@ class _Level:
         with self._naming_the_folder():
             self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def write(self, blocks: Iterable[Block], continues: bool = False) -> None:
+    def write(self, blocks: Iterable[Block], block_bytes: int, continues: bool = False) -> None:
         end = self._file.seek(self.spans[-1][1] if self.spans else 0)
         start = self.spans.pop()[0] if continues else end
         with self._naming_the_folder():
             for block in blocks:
-                rows = -(-len(block) // max(1, int(block.nbytes // _BLOCK_BYTES)))
+                rows = -(-len(block) // max(1, int(block.nbytes // block_bytes)))
                 for first in range(0, len(block), rows):
                     pickle.dump(block[first : first + rows].dump(self._format), self._file, 5)
             self._file.flush()

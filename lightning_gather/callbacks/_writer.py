@@ -1,6 +1,7 @@
 """The callback that writes the predictions of all ranks to one file."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import sys
@@ -58,7 +59,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
         if self.path.suffix.lower() not in (".parquet", ".npy"):
             raise ValueError(f"path must end in .parquet or .npy, but got {os.fspath(path)!r}.")
         self.scratch_dir = None if scratch_dir is None else pathlib.Path(scratch_dir).expanduser()
-        self._has_started = False
+        self._has_started = self._watches_memory = False
         self._is_replica = False  # a tensor-parallel one, whose rows rank 0's peers also hold
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -83,7 +84,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
     ) -> None:
         outputs = None if self._is_replica else outputs
         super().on_predict_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
-        if trainer.is_global_zero and keeps_predictions(trainer):
+        if self._watches_memory:
             spools = self._epochs["predict"].collectors
             if sum(spool.nbytes for spool in spools) > _WORTH_A_WARNING_BYTES:
                 self._warn(
@@ -92,6 +93,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
                 )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         if stage == "predict" and not self._has_started and trainer.is_global_zero:
             self._warn_of_no_rows(self.path)
 
@@ -99,6 +101,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
         self, stage: str, trainer: Trainer, route: Route, readings: list[Reading]
     ) -> list[Spool]:
         self._has_started = True
+        self._watches_memory = trainer.is_global_zero and keeps_predictions(trainer)
         self._is_replica = 0 not in route.ranks
         self._check_paths(trainer, self._paths(len(readings)))
         folder = self.scratch_dir
@@ -115,24 +118,23 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
         targets: dict[pathlib.Path, Replacement] = {}
         with contextlib.ExitStack() as cleanup:
 
-            def open_targets() -> None:
-                for path in paths if trainer.is_global_zero else ():
-                    targets[path] = cleanup.enter_context(Replacement(path))
+            def open_target(path: pathlib.Path) -> Replacement:
+                targets[path] = cleanup.enter_context(Replacement(path))
+                return targets[path]
 
             def commit() -> None:
-                for path, target in targets.items():
-                    if written[path].has_rows:
-                        target.commit()
+                for target in targets.values():
+                    target.commit()
 
-            exchange(route, call, open_targets, Options())
             written = {}
             for path, spool in zip(paths, collectors, strict=True):
                 report = self._reporter(trainer.lightning_module, path)
-                written[path] = write_file(route, call, spool, targets.get(path), report)
+                opener = functools.partial(open_target, path)
+                written[path] = write_file(route, call, spool, opener, report)
                 spool.close()
             # Last, so that a failure in any file leaves all earlier ones as they were.
             exchange(route, call, commit, Options())
-        for path in targets:
+        for path in paths if trainer.is_global_zero else ():
             if not written[path].has_rows:
                 self._warn_of_no_rows(path)
             elif doubt := written[path].doubt:

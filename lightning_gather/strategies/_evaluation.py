@@ -8,13 +8,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_gather._empty_ranks import empty_ranks_kept_in_step
 from lightning_gather.collectives._agreement import agree
 from lightning_gather.collectives._routing import Route
-from lightning_gather.strategies._internals import (
-    RunningLoop,
-    evaluation_loaders_changed,
-    loops_entered_together,
-)
+from lightning_gather.strategies._internals import RunningLoop, evaluation_loaders_changed
 from lightning_gather.strategies._pacing import Pacer
 from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
 from lightning_gather.strategies._stand_ins import effects_dropped
@@ -36,7 +33,7 @@ class ExactEvaluation:
     def installed(self) -> Iterator[None]:
         with (
             evaluation_loaders_changed(self._trainer, self._route.size, self._shard),
-            loops_entered_together(self._trainer, self._on_any_rank),
+            empty_ranks_kept_in_step(self._trainer),
             self._running,
         ):
             yield
@@ -77,7 +74,8 @@ class ExactEvaluation:
     def _warn_of_stand_ins(self, loop: RunningLoop, real_steps: list[int | None]) -> None:
         pairs = zip(loop.loaders, real_steps, strict=True)
         has_stand_in = any(real is not None and real < len(loader) for loader, real in pairs)
-        if self._on_any_rank(has_stand_in) and self._trainer.is_global_zero:
+        by_rank = agree(self._route, "the start of a loop", b"stand-in" if has_stand_in else b"")
+        if any(by_rank.statements) and self._trainer.is_global_zero:
             cause = "takes dataloader_iter" if loop.step_fetches else "combines several loaders"
             self._warn(
                 f"cannot drop a repeated sample from a step that {cause}. Use a batch size of at "
@@ -92,9 +90,6 @@ class ExactEvaluation:
                 yield
         finally:
             self.in_stand_in_step = False
-
-    def _on_any_rank(self, is_true: bool) -> bool:
-        return any(agree(self._route, "the setup of a loop", b"yes" if is_true else b"").statements)
 
     def _is_model_sharded(self) -> bool:
         """Whether a forward pass gathers parameters from the other ranks."""

@@ -55,28 +55,6 @@ def evaluation_loaders_changed(
         yield
 
 
-@contextlib.contextmanager
-def loops_entered_together(trainer: Trainer, on_any_rank: Callable[[bool], bool]) -> Iterator[None]:
-    """Keep a rank whose loaders have length 0 from skipping a loop that the others run."""
-
-    def set_up_together(loop: Any) -> Callable[[], None]:
-        set_up = loop.setup_data
-
-        def setup_data() -> None:
-            set_up()
-            limits = loop.max_batches if loop is trainer.predict_loop else loop._max_batches
-            if limits and on_any_rank(any(limits)) and not any(limits):
-                limits[0] = 1
-
-        return setup_data
-
-    loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
-    with contextlib.ExitStack() as stack:
-        for loop in (trainer.fit_loop.epoch_loop.val_loop, *loops):
-            stack.enter_context(overridden(loop, "setup_data", set_up_together(loop)))
-        yield
-
-
 class RunningLoop:
     """The validation, test or prediction loop that is about to take its first step."""
 

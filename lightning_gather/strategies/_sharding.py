@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_gather._loaders import Shard, count_own_items, cut, find_shard, with_batch_sizes
+from lightning_gather._loaders import Shard, cut, find_shard, find_unbatched_shard, with_batch_sizes
 
 
 def equal_step_sizes(shard: Shard) -> list[int]:
@@ -14,9 +14,9 @@ def equal_step_sizes(shard: Shard) -> list[int]:
         return [shard.batch_size] * (fewest // shard.batch_size)
     sizes = cut(fewest + (shard.rank < longer_ranks), shard.batch_size)
     if shard.rank >= longer_ranks > 0 and fewest % shard.batch_size == 0:
-        # The longer ranks take one more step for their one more sample.
-        last = sizes.pop()
-        sizes += [last - last // 2, last // 2]
+        # The longer ranks take one more step for their one more sample. Keeping back just one
+        # sample for it means that a batch limit still gives the start of the dataset, with no gap.
+        sizes[-1:] = sizes[-1] - 1, 1
     return sizes
 
 
@@ -33,9 +33,9 @@ def shard_exactly(loader: Any) -> Any:
 
 def count_real_steps(loader: Any) -> int | None:
     """The steps before this rank's stand-in, if any. None where ranks' steps may differ."""
-    shard = find_shard(loader)
-    if shard is None:
-        return count_own_items(loader)
+    shard = find_shard(loader) or find_unbatched_shard(loader)
+    if shard is None or (shard.is_unbatched and loader.sampler.total_size % shard.ranks):
+        return None
     return min(len(shard.batch_sizes), len(range(shard.rank, shard.samples, shard.ranks)))
 
 

@@ -1,5 +1,7 @@
 """A module whose steps report on the numbers in their batch, and runs of it."""
 
+from unittest import mock
+
 import lightning as L
 import numpy as np
 import pyarrow.parquet as pq
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather import Rows
-from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
+from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter, _collecting
 from tests.trainers import make_trainer, sharding_warnings
 
 
@@ -43,8 +45,17 @@ class Reporter(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+def early_checks():
+    """The ranks meet after steps 1, 8, 16, ..., so that a test needs few."""
+    return mock.patch.object(_collecting, "_FIRST_LATE_CHECK", 8)
+
+
 def loader(size, batch_size=2, **options):
     return DataLoader(range(size), batch_size, **options)
+
+
+def ready_batches():
+    return DataLoader(torch.arange(10).split([3, 1, 4, 2]), None)
 
 
 def run(loaders, strategy="ours", stage="test", report=per_sample, trainer_options=None, **options):

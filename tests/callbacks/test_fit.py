@@ -78,6 +78,26 @@ def test_a_training_step_may_be_skipped_and_its_loss_leaves_the_graph():
     assert not outputs["loss"].requires_grad
 
 
+def validate_in_mid_epoch(strategy, folder):
+    saving = ModelCheckpoint(folder, "{step}", monitor="count", save_top_k=-1)
+    runs = []
+    for checkpoint in None, folder / "step=2.ckpt":
+        model, callbacks = Reporter(), [GatherOutputs(("train", "validate"), keys="id"), saving]
+        options = {"enable_checkpointing": True, "num_sanity_val_steps": 0}
+        trainer = make_trainer(strategy, callbacks=callbacks, val_check_interval=2, **options)
+        trainer.fit(model, loader(22), loader(7, 1), ckpt_path=checkpoint)
+        runs.append([(stage, sorted(each["id"].tolist())) for stage, *_, each in model.delivered])
+    return runs
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+def test_validation_in_mid_epoch_and_a_run_that_resumes_there(ranks, tmp_path, strategy):
+    validation = "validate", list(range(7))
+    for whole, (*_, resumed, _) in ranks.run(validate_in_mid_epoch, strategy, tmp_path):
+        assert whole == [validation, validation, ("train", list(range(22)))]
+        assert resumed == validation
+
+
 def resume(folder):
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     make_trainer(callbacks=[saving], enable_checkpointing=True).fit(Reporter(), loader(18))

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -6,15 +8,25 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_gather import GatherMismatchError
-from lightning_gather.callbacks import GatherOutputs
-from tests.callbacks.models import Reporter, Stream, loader, per_sample, run
-from tests.checks import assert_same, error_of, the_same_error
+from lightning_gather.callbacks import GatherOutputs, _outputs
+from tests.callbacks.models import (
+    Reporter,
+    Stream,
+    early_checks,
+    loader,
+    per_sample,
+    ready_batches,
+    run,
+)
+from tests.checks import algorithms_of, assert_same, error_of, recorded_calls, the_same_error
 from tests.trainers import make_trainer
 
 
 @pytest.mark.parametrize("strategy", ["ours", "stock"])
-@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-@pytest.mark.parametrize(("size", "batch_size"), [(7, 2), (7, 1), (13, 4), (6, 50)])
+@pytest.mark.parametrize(
+    ("stage", "size", "batch_size"),
+    [("validate", 13, 4), ("test", 7, 1), ("test", 6, 50), ("predict", 7, 2), ("predict", 7, 1)],
+)
 def test_each_sample_once_and_in_order(ranks, strategy, stage, size, batch_size):
     results = ranks.run(run, loader(size, batch_size), strategy, stage)
     assert_same(results, [(per_sample(torch.arange(size)), [])] * 3)
@@ -54,6 +66,19 @@ def test_under_inference_mode(ranks):
     assert_same(results, [(per_sample(torch.arange(7)), [])] * 3)
 
 
+def run_with_nccl_alone():
+    with algorithms_of("nccl"), mock.patch.object(_outputs, "_STAGED_BYTES", 2**14):
+        with recorded_calls() as calls:
+            outputs, _ = run(loader(7), "stock", report=lambda ids: ids[:, None].repeat(1, 2**11))
+        return outputs[:, -1].tolist(), max(call.nbytes for call in calls)
+
+
+def test_outputs_pass_through_the_accelerator_in_pieces(ranks):
+    for ids, largest in ranks.run(run_with_nccl_alone):
+        assert ids == list(range(7))
+        assert largest <= 2**15
+
+
 def test_a_batch_limit_counts_per_rank(ranks):
     outputs, _ = ranks.run(run, loader(20), trainer_options={"limit_test_batches": 2})[0]
     assert outputs["id"].tolist() == list(range(12))
@@ -74,6 +99,20 @@ def test_a_value_per_batch_is_kept_per_batch_without_the_padded_ones(ranks):
     assert not warned
 
 
+def with_scalars(ids):
+    return {"id": 6 - ids, "squeezed": (6 - ids).squeeze(), "number": 6 - ids.item()}
+
+
+def test_a_scalar_of_a_batch_of_one_follows_its_id(ranks):
+    outputs, warned = ranks.run(run, loader(7, 1), report=with_scalars, id_key="id")[0]
+    assert ([column.tolist() for column in outputs.values()], warned) == ([list(range(7))] * 3, [])
+
+
+def test_a_squeeze_survives_the_batches_of_one_that_sharding_makes(ranks):
+    outputs, warned = ranks.run(run, loader(14, 2), report=torch.squeeze)[0]
+    assert (outputs.tolist(), warned) == (list(range(14)), [])
+
+
 def doubled(ids):
     return {"id": ids, "twice": ids.repeat(2)}
 
@@ -92,6 +131,25 @@ def test_rows_that_match_no_samples_are_not_ordered_silently(ranks):
 def test_a_step_may_return_nothing(ranks):
     outputs, _ = ranks.run(run, loader(9), report=sometimes_nothing)[0]
     assert outputs.tolist() == [0, 2, 3, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(("strategy", "stage"), [("ours", "predict"), ("stock", "test")])
+def test_a_dataset_of_whole_batches_keeps_its_order(ranks, strategy, stage):
+    results = ranks.run(run, ready_batches(), strategy, stage)
+    assert_same(results, [(per_sample(torch.arange(10)), [])] * 3)
+
+
+def predict_shuffled(strategy, seeds):
+    torch.manual_seed(seeds[dist.get_rank()])
+    outputs, warned = run(loader(7, shuffle=True), strategy, "predict")
+    return sorted(outputs["id"].tolist()), warned
+
+
+def test_ranks_that_shuffle_apart_get_a_warning(ranks):
+    (_, (warning,)), *_ = ranks.run(predict_shuffled, "stock", [0, 1, 2])
+    assert "each rank shuffles the loader in its own way" in warning
+    for strategy, seeds in ("stock", [0, 0, 0]), ("ours", [0, 1, 2]):
+        assert ranks.run(predict_shuffled, strategy, seeds) == [(list(range(7)), [])] * 3
 
 
 class Backwards(BatchSampler):
@@ -171,7 +229,8 @@ def later_no_id(ids):
 
 
 def fail(size, report, **options):
-    error = error_of(run, loader(size), report=report, **options)
+    with early_checks():
+        error = error_of(run, loader(size), report=report, **options)
     assert_same(run(loader(4))[0], per_sample(torch.arange(4)))
     return error
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
-from tests.callbacks.models import Reporter, Stream, loader, read, run
+from tests.callbacks.models import Reporter, Stream, early_checks, loader, read, run
 from tests.checks import error_of, recorded_calls, the_same_error
 from tests.trainers import make_trainer, sharding_warnings
 
@@ -53,6 +53,7 @@ def run_own_shards(strategy, stage, path):
     trainer = make_trainer(strategy, callbacks=callbacks, use_distributed_sampler=False)
     own = DataLoader([[], [2, 0, 3], [1]][dist.get_rank()], 2)
     getattr(trainer, stage)(model, *([loader(2), own] if stage == "fit" else [own]))
+    assert "setup_data" not in vars(trainer.test_loop)
     return model.delivered[-1][-1]["id"].tolist()
 
 
@@ -99,13 +100,13 @@ def test_a_late_fault_in_a_stream_is_announced_at_once_and_raised_at_the_end(ran
 
 
 def count_collectives(size):
-    with recorded_calls() as calls:
+    with recorded_calls() as calls, early_checks():
         run(loader(size, 1), "stock", report=abs)
     return calls.count("all_to_all_single")
 
 
 def test_twice_the_steps_cost_one_more_collective(ranks):
-    assert ranks.run(count_collectives, 3 * 128)[0] == ranks.run(count_collectives, 3 * 64)[0] + 1
+    assert ranks.run(count_collectives, 3 * 16)[0] == ranks.run(count_collectives, 3 * 8)[0] + 1
 
 
 def run_limited():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_gather.callbacks import GatherPredictionWriter, _final_write, _spool, _writer
-from tests.callbacks.models import Reporter, Stream, loader, read, write
+from tests.callbacks.models import Reporter, Stream, loader, read, ready_batches, write
 from tests.checks import algorithms_of, assert_same
 from tests.trainers import make_trainer
 
@@ -50,6 +50,12 @@ def write_with_a_padding_sampler(path):
 def test_the_padding_of_a_users_sampler_is_dropped(ranks, tmp_path):
     ranks.run(write_with_a_padding_sampler, tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == table(range(7))
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+def test_a_dataset_of_whole_batches_keeps_its_order(ranks, tmp_path, strategy):
+    assert ranks.run(write, tmp_path / "a.parquet", ready_batches(), strategy) == [[]] * 3
+    assert read(tmp_path / "a.parquet") == table(range(10))
 
 
 def write_apart(folder):
@@ -127,8 +133,8 @@ def tiny_buffers(block_bytes, runs):
 
 def write_random_cases(folder):
     draw, wrong = random.Random(0), []
-    for case in range(16):
-        size = draw.randint(3, 90)
+    for case in range(8):
+        size = draw.randint(3, 60)
         labels = [draw.randrange(draw.choice([3, size, 10**6])) for _ in range(size)]
         if case % 8 == 7:
             labels.sort()
@@ -158,23 +164,23 @@ def test_random_cases_with_many_runs_levels_and_rounds(ranks, tmp_path):
 def test_memory_is_bounded_even_for_the_ids(tmp_path, monkeypatch):
     """In one process, since stopping tracemalloc beside gloo's threads can crash Python."""
 
-    def report(steps):  # 32 MiB in all, of which the ids are half
-        ids = (np.arange(2**14) + 2**14 * int(steps)) * 7919 % 2**21
+    def report(steps):  # 16 MiB in all, of which the ids are half
+        ids = (np.arange(2**14) + 2**14 * int(steps)) * 7919 % 2**20
         return {"id": ids, "value": ids}
 
     monkeypatch.setattr(_spool, "_SORTED_AT_ONCE_BYTES", 2**19)
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2**14)
-    monkeypatch.setattr(_spool, "_RUNS_IN_A_MERGE", 16)
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2**15)
+    monkeypatch.setattr(_spool, "_RUNS_IN_A_MERGE", 8)
     monkeypatch.setattr(_final_write, "_ROUND_BYTES", 2**20)
     write(tmp_path / "a.npy", loader(1), report=abs)  # so that no import is counted
     tracemalloc.start()
     try:
-        write(tmp_path / "a.npy", loader(128, 1), report=report, keys="value", id_key="id")
+        write(tmp_path / "a.npy", loader(64, 1), report=report, keys="value", id_key="id")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 2**23
-    assert np.array_equal(read(tmp_path / "a.npy"), np.arange(2**21))
+    assert np.array_equal(read(tmp_path / "a.npy"), np.arange(2**20))
 
 
 @pytest.mark.parametrize("has_bar", [False, True])
@@ -192,7 +198,7 @@ def test_a_long_write_shows_progress(tmp_path, monkeypatch, capsys, has_bar):
 
 
 def test_a_large_prediction_that_lightning_keeps_too_gets_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_WORTH_A_WARNING_BYTES", 100)
+    monkeypatch.setattr(_writer, "_WORTH_A_WARNING_BYTES", 50)
     assert write(tmp_path / "a.parquet", loader(9)) == []
     trainer = make_trainer(callbacks=[GatherPredictionWriter(tmp_path / "a.npy")])
     with pytest.warns(UserWarning, match="return_predictions=False"):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather.callbacks import GatherPredictionWriter, _final_write
-from tests.callbacks.models import Reporter, loader, read, write
+from tests.callbacks.models import Reporter, early_checks, loader, read, write
 from tests.checks import error_of, the_same_error
 from tests.trainers import make_trainer
 
@@ -79,7 +79,8 @@ def write_to_a_small_disk(path, sizes, rank, room):
         if dist.get_rank() == rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         loaders = [loader(size) for size in sizes]
-        error = error_of(write, path, loaders, report=lambda ids: steps.append(1) or wide(ids))
+        with early_checks():
+            error = error_of(write, path, loaders, report=lambda ids: steps.append(1) or wide(ids))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return error, len(steps)
@@ -88,7 +89,7 @@ def write_to_a_small_disk(path, sizes, rank, room):
 @pytest.mark.parametrize("suffix", [".npy", ".parquet"])
 @pytest.mark.parametrize(
     ("sizes", "rank", "words", "steps"),
-    [([6, 6000], 1, "Choose another folder with scratch_dir=", 65), ([6, 60], 0, "too large", 11)],
+    [([6, 6000], 1, "Choose another folder with scratch_dir=", 33), ([6, 60], 0, "too large", 11)],
     ids=["while predicting", "in the final write"],
 )
 def test_a_full_disk_fails_on_all_ranks_and_keeps_the_earlier_files(

@@ -82,6 +82,21 @@ def test_own_samplers_workers_and_batch_limits(ranks):
     assert ranks.run(evaluate_special_loaders) == [(4.5, [0, 1, 2, 3], list(range(6)))] * 3
 
 
+def predict_on_used_loaders():
+    model, outputs = Judge(), GatherOutputs()
+    trainer = make_trainer(callbacks=[outputs])
+    combined = CombinedLoader([DataLoader(range(7), 2), DataLoader(range(4), 1)], "sequential")
+    for _ in range(2):  # Lightning puts the sharded loaders into the user's own CombinedLoader
+        trainer.test(model, combined, verbose=False)
+    trainer.predict(model, trainer.test_dataloaders)
+    return model.samples, [outputs.result("predict", index).tolist() for index in (0, 1)]
+
+
+def test_a_loader_that_was_sharded_can_be_used_again(ranks):
+    expected = [list(range(7)), list(range(4))]
+    assert ranks.run(predict_on_used_loaders) == [(sorted([*range(7), *range(4)]), expected)] * 3
+
+
 class Reversed(BatchSampler):
     def __iter__(self):
         return reversed(list(super().__iter__()))
@@ -152,7 +167,7 @@ def test_predictions_hold_no_stand_in(ranks, size, batch_size, expected):
 def predict_items():
     outputs, model = GatherOutputs(), Judge()
     items = make_trainer(callbacks=[outputs]).predict(model, DataLoader(range(4), None))
-    return items, model.steps, sorted(outputs.result("predict").tolist())
+    return items, model.steps, outputs.result("predict").tolist()
 
 
 def test_prediction_without_batches(ranks):

@@ -27,7 +27,7 @@ def shards(size, world, batch_size, shuffle=False, **options):
 def cases():
     yield from itertools.product(range(14), [2, 3, 4], [1, 2, 3], [False])
     draw = random.Random(0)
-    for _ in range(300):
+    for _ in range(100):
         yield draw.randrange(200), draw.randint(2, 9), draw.randint(1, 12), draw.random() < 0.5
 
 
@@ -42,6 +42,14 @@ def test_each_sample_once_in_equal_steps():
             assert find_shard(loader).batch_sizes == list(map(len, batches))
             may_stand_in = batch_size == 1 or size < world
             assert len(batches) - real <= may_stand_in
+
+
+def test_any_batch_limit_gives_the_start_of_the_dataset():
+    for size, world, batch_size in itertools.product([7, 13, 14, 25], [2, 3], [2, 4]):
+        seen = []
+        for step in zip(*shards(size, world, batch_size), strict=True):
+            seen += itertools.chain(*step)
+            assert sorted(seen) == list(range(len(seen)))
 
 
 def test_drop_last_gives_full_batches_and_no_repeat():

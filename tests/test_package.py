@@ -1,5 +1,6 @@
 import ast
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -24,5 +25,5 @@ def test_only_the_collectives_use_torch_distributed():
             nodes = ast.walk(ast.parse(path.read_text()))
             kinds = ast.Import | ast.ImportFrom | ast.Attribute
             uses = {ast.unparse(node) for node in nodes if isinstance(node, kinds)}
-            of_torch = {use for use in uses if "torch" in use and "distributed" in use}
+            of_torch = {use for use in uses if re.search(r"\btorch\b.*distributed", use)}
             assert of_torch <= {"from torch.distributed import ProcessGroup"}, path

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 MAX_DEPTH = 64
@@ -26,6 +27,15 @@ class Rows(list[Any]):
     >>> [tuple(image.shape) for image in boxes]
     [(3, 4), (1, 4)]
     """
+
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        # `torch.load(weights_only=True)` would refuse to append to a subclass of list.
+        return type(self), (list(self),)
+
+
+# Checkpoints name the class, so they get its public name.
+Rows.__module__ = "lightning_gather"
+torch.serialization.add_safe_globals([Rows])
 
 
 class Branch(NamedTuple):

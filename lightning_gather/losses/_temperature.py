@@ -37,6 +37,7 @@ class TemperatureLoss(nn.Module):
         self.normalize = normalize
         self.group = group
         self.impl = impl
+        self._starting_values: dict[str, float] = {}
         self._store("log_scale", -math.log(temperature))
         if learn and max_logit_scale is not None and temperature < 1 / max_logit_scale:
             warnings.warn(
@@ -51,7 +52,13 @@ class TemperatureLoss(nn.Module):
         log_scale = self.log_scale.detach().to(accumulation_dtype(self.log_scale.dtype))
         return (-log_scale.clamp(max=self._largest_log_scale())).exp()
 
+    def reset_parameters(self) -> None:
+        """Return to the starting values, as a module made on the meta device must."""
+        for name, value in self._starting_values.items():
+            nn.init.constant_(getattr(self, name), value)
+
     def _store(self, name: str, value: float) -> None:
+        self._starting_values[name] = value
         if self.learn_temperature:
             self.register_parameter(name, nn.Parameter(torch.tensor(value)))
         else:

@@ -127,3 +127,11 @@ def test_options_reach_the_functions():
 def test_bad_settings_are_named(kind, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         kind(**bad)
+
+
+@every_module
+def test_a_module_made_on_the_meta_device_can_be_initialised(kind):
+    with torch.device("meta"):
+        loss = kind()
+    loss.to_empty(device="cpu").reset_parameters()
+    assert_close(loss.state_dict(), kind().state_dict())

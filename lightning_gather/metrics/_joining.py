@@ -1,10 +1,7 @@
 """Joins the states of any number of metrics over the ranks, in one gather."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from lightning_gather.collectives._errors import GatherMismatchError, contrast
 from lightning_gather.collectives._exchange import Options, exchange
@@ -25,6 +22,7 @@ class Local(NamedTuple):
     settings: str  # must be alike on the ranks that have data
     has_data: bool
     weight: int  # of its "mean" states: how many updates `forward` has averaged, or else 0
+    is_stock: bool
     ordinary: dict[str, State]
     reductions: dict[str, Reduction]
     gathered: dict[str, list[Any]]
@@ -88,16 +86,15 @@ def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> li
             if labels[index].has_data
         ]
         joined = {name: unbundle_rows(data[metric.path + name], name) for name in metric.gathered}
+        shared = reduced if metric.is_stock else {}  # another `compute` may change states in place
         for name, reduction in metric.reductions.items():
             shares = [Share(rank, weight, states[position]) for rank, weight, states in active]
             shares = shares or [Share(route.rank, 0, own[position])]
             key = id(reduction), *((share.weight, id(share.state)) for share in shares)
-            if key in reduced:  # a copy, since a `compute` may change its states in place
-                state = reduced[key]
-                joined[name] = state.clone() if isinstance(state, Tensor) else copy.copy(state)
-            else:
-                where = f"{call}: {metric.path}{name}"
-                joined[name] = reduced[key] = reduce_state(shares, reduction, where)
+            if key not in shared:
+                shared[key] = reduce_state(shares, reduction, f"{call}: {metric.path}{name}")
+            state = shared[key]
+            joined[name] = list(state) if isinstance(state, list) else state
             position += 1
         results.append(Joined(joined, route, bool(active)))
     return results

@@ -47,6 +47,7 @@ def read_local(
         f"{cls.__name__}({settings})" if settings else "",
         has_data,
         averaged_updates if averaged_updates == metric.update_count else 0,
+        is_from_torchmetrics(cls),
         states,
         reductions,
         {name: states[name] for name in gather_names},

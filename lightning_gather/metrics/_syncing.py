@@ -63,7 +63,7 @@ class JointSync(Metric):
             route = find_route(process_group or self.process_group) if is_across_ranks else ALONE
             (joined,) = join_metrics(route, call_name(self), lambda: [_read(self, "", route)])
         states = self._finish_joined_states(joined)
-        if joined.has_data and is_across_ranks:
+        if joined.has_data and is_across_ranks and not is_from_torchmetrics(type(self)):
             states = states | _hollow_states(self, states)
         cache = {name: getattr(self, name, None) for name in states}
         set_states(self, states)

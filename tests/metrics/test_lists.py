@@ -3,12 +3,13 @@
 import pickle
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torchmetrics import MetricCollection
 
 from lightning_gather import Rows
-from lightning_gather.metrics import _lists, fuse_sync
+from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy, _lists, fuse_sync
 from tests.checks import assert_same
 from tests.metrics.echo import Echo, QuickEcho, batch, updated
 
@@ -116,3 +117,18 @@ def test_a_sync_function_is_refused():
         Echo(dist_sync_fn=print)
     with pytest.raises(ValueError, match="take no dist_sync_fn"):
         Echo().sync(dist_sync_fn=print)
+
+
+def test_the_searches_resume_from_a_weights_only_checkpoint(tmp_path):
+    def make():
+        metrics = torch.nn.ModuleList([EmbeddingRetrieval(1), KNNAccuracy(1)])
+        for metric in metrics:
+            metric.persistent(True)
+        return metrics
+
+    saved, loaded, rows, ids = make(), make(), torch.randn(3, 2), np.array(["a", "b", "a"])
+    saved[0](rows, rows, document_ids=ids)
+    saved[1](rows, list(np.arange(3) % 2))
+    torch.save(saved.state_dict(), tmp_path / "states")
+    loaded.load_state_dict(torch.load(tmp_path / "states", weights_only=True))
+    assert [each.compute() for each in loaded] == [each.compute() for each in saved]

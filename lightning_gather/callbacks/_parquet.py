@@ -41,7 +41,15 @@ class Parquet:
             raise TypeError(f"A column must keep its type from batch to batch. {error}.") from error
 
     def concat(self, tables: Sequence[pa.Table]) -> pa.Table:
-        return pa.concat_tables(tables, promote_options="permissive")
+        try:
+            return pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowTypeError:  # pyarrow 14 cannot cast lists of a fixed size to other lists
+            schemas = [table.schema for table in tables]
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+            return pa.concat_tables(
+                table if table.schema == schema else pa.Table.from_pylist(table.to_pylist(), schema)
+                for table in tables
+            )
 
     def take(self, table: pa.Table, rows: Indices) -> pa.Table:
         return table.take(rows)

@@ -1,5 +1,4 @@
 import pytest
-import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 
 from lightning_gather import all_gather
@@ -98,16 +97,27 @@ def test_validation_in_mid_epoch_and_a_run_that_resumes_there(ranks, tmp_path, s
         assert resumed == validation
 
 
+class Remembering(Reporter):
+    def __init__(self):
+        super().__init__()
+        self.trained = {}
+
+    def training_step(self, batch):
+        self.trained.setdefault(self.current_epoch, []).extend(all_gather(batch).tolist())
+        return super().training_step(batch)
+
+
 def resume(folder):
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     make_trainer(callbacks=[saving], enable_checkpointing=True).fit(Reporter(), loader(18))
-    sizes = []
-    for step in 1, 3:
-        model, trainer = Reporter(), make_trainer(callbacks=[GatherOutputs("train")], max_epochs=2)
+    for step in 2, 3:
+        model = Remembering()
+        trainer = make_trainer(callbacks=[GatherOutputs("train")], max_epochs=2)
         trainer.fit(model, loader(18), ckpt_path=folder / f"step={step}.ckpt")
-        sizes.append([len(torch.unique(outputs["id"])) for *_, outputs in model.delivered])
-    return sizes
+        delivered = [sorted(outputs["id"].tolist()) for *_, outputs in model.delivered]
+        assert delivered == [sorted(ids) for ids in model.trained.values()]
+        assert step == 3 or len(delivered[0]) < len(delivered[1]) == 18
 
 
 def test_a_resumed_epoch_gives_the_steps_that_ran(ranks, tmp_path):
-    assert ranks.run(resume, tmp_path) == [[[12, 18], [18]]] * 3
+    ranks.run(resume, tmp_path)

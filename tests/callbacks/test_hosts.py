@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning_utilities.core.imports import RequirementCache
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
@@ -86,6 +87,10 @@ def run_in_the_other_namespace(path):
     return trainer.test(OtherModule(), loader(7)), torch.cat(own).tolist()
 
 
+@pytest.mark.skipif(
+    not RequirementCache("pytorch_lightning>=2.6"),
+    reason="an older Trainer refuses the callbacks of the other namespace",
+)
 def test_the_trainer_of_pytorch_lightning(ranks, tmp_path):
     results = ranks.run(run_in_the_other_namespace, tmp_path / "a.npy")
     assert results == [([{"sum": 21}], list(range(rank, 7, 3))) for rank in range(3)]

@@ -1,6 +1,7 @@
 """Modules, loaders and strategies that the strategy's tests share."""
 
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, IterableDataset
@@ -10,7 +11,16 @@ from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryRecal
 from lightning_gather.strategies import GatherStrategyMixin
 from tests.trainers import make_trainer, sharding_warnings
 
-BOTH_GRAD_MODES = {"no_grad": "gloo", "inference_mode": "cpu:gloo"}
+_HAS_AVERAGE = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="an older gloo lacks the average that sync_dist then asks for"
+)
+BOTH_GRAD_MODES = pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("gloo", id="no_grad"),
+        pytest.param("cpu:gloo", id="inference_mode", marks=_HAS_AVERAGE),
+    ],
+)
 
 
 class Judging:

@@ -43,10 +43,9 @@ def assert_as_one_device(by_rank):
         assert not any(warned)
 
 
-@pytest.mark.parametrize("grad_mode", BOTH_GRAD_MODES)
+@BOTH_GRAD_MODES
 @pytest.mark.parametrize("world", [1, 2, 4, 3])
-def test_evaluation_is_that_of_one_device(ranks, world, grad_mode):
-    backend = BOTH_GRAD_MODES[grad_mode]
+def test_evaluation_is_that_of_one_device(ranks, world, backend):
     assert_as_one_device(
         ranks.run(evaluate_each, enable_progress_bar=True, world=world, world_backend=backend)
     )
@@ -117,9 +116,9 @@ def fit():
     return model.trained.compute().item(), model.samples, means
 
 
-@pytest.mark.parametrize("grad_mode", BOTH_GRAD_MODES)
-def test_a_fit_validates_exactly_and_trains_on_lightnings_sampler(ranks, grad_mode):
-    results = ranks.run(fit, world_backend=BOTH_GRAD_MODES[grad_mode])
+@BOTH_GRAD_MODES
+def test_a_fit_validates_exactly_and_trains_on_lightnings_sampler(ranks, backend):
+    results = ranks.run(fit, world_backend=backend)
     assert results == [(2 * 9, [0, 0, 1, 1, 2, 3], [0.5, 1.5])] * 3
 
 

@@ -16,6 +16,7 @@ from tests.strategies.models import GatherModelParallel, Judge, Judging, evaluat
 from tests.trainers import LiveRanks, make_trainer
 
 LOADERS = [DataLoader(range(7), 2), DataLoader(range(5), 1), DataLoader(range(1), 2)]
+FSDP2_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.8", reason="an older FSDP2 needs a GPU")
 
 
 def assert_as_one_device(results):
@@ -45,6 +46,7 @@ def evaluate_on_a_mesh(*shape):
     return result
 
 
+@FSDP2_ON_CPU
 @pytest.mark.parametrize("shape", [(2, 2), (1, 3), (3, 1)], ids=str)
 def test_fsdp2_evaluates_over_the_data_parallel_ranks_only(ranks, shape):
     assert_as_one_device(ranks.run(evaluate_on_a_mesh, *shape, world=shape[0] * shape[1]))
@@ -56,6 +58,7 @@ def fit_on_a_mesh():
     return model.samples, trainer.callback_metrics["mean"].item()
 
 
+@FSDP2_ON_CPU
 def test_fsdp2_validates_during_a_fit(ranks):
     assert ranks.run(fit_on_a_mesh) == [([0, 1, 2, 3], pytest.approx(1.5))] * 3
 
@@ -87,7 +90,7 @@ def shard_over_streams(version):
     return error_of(run, stream(4, 4, 2))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=FSDP2_ON_CPU)])
 def test_a_sharded_model_with_unequal_steps_is_an_error(ranks, version):
     message = the_same_error(ranks.run(shard_over_streams, version), GatherMismatchError)
     assert "sharded model on ranks 0-1 but the end of dataloader 0 on rank 2" in message

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.strategies import StrategyRegistry
+from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
@@ -152,6 +153,8 @@ def fit_with_a_bar(bar):
 def test_collectives_at_the_end_of_a_training_epoch(ranks, bar):
     if bar is RichProgressBar:
         pytest.importorskip("rich")
+        if RequirementCache("rich>=14.1") and not RequirementCache("lightning>=2.6"):
+            pytest.skip("an older Lightning's bar fails with this rich")
     assert ranks.run(fit_with_a_bar, bar) == [([0, 1, 2], 12, pytest.approx(1 / 6), 5.5, 1)] * 3
 
 

@@ -11,14 +11,14 @@ from tests.trainers import make_trainer, sharding_warnings
 SPLITS = [(5, 1, 3), (0, 7, 0), (0, 0, 0), (2, 2, 0)]
 
 
-@pytest.mark.parametrize("grad_mode", BOTH_GRAD_MODES)
-def test_streams_of_unequal_length_are_exact(ranks, grad_mode):
+@BOTH_GRAD_MODES
+def test_streams_of_unequal_length_are_exact(ranks, backend):
     expected, samples, *_ = evaluate([DataLoader(range(sum(split)), 2) for split in SPLITS])
     results = ranks.run(
         evaluate,
         [stream(*split) for split in SPLITS],
         enable_progress_bar=True,
-        world_backend=BOTH_GRAD_MODES[grad_mode],
+        world_backend=backend,
     )
     for logged, seen, _, _ in results:
         assert (logged, seen) == ([pytest.approx(values) for values in expected], samples)

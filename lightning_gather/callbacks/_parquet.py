@@ -173,7 +173,7 @@ def _leaves(path: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
     if pa.types.is_struct(kind):
         for field in kind:
             yield from _leaves(f"{path}.{field.name}", field.type)
-    elif pa.types.is_nested(kind):
+    elif kind.num_fields:  # a list of any kind
         yield from _leaves(f"{path}.list.element", kind.value_type)
     else:
         yield path, kind

@@ -116,6 +116,6 @@ def test_a_loss_with_every_option_still_fits_its_header_on_1024_ranks(fake_world
 def test_the_gloo_header_takes_ten_steps_on_1024_ranks(fake_world):
     channel = _routing.find_route().header_channel
     with recorded_calls() as calls:
-        _pairwise.gather_equal(channel, torch.zeros(_frames.frame_bytes(FAKES), dtype=torch.uint8))
+        _pairwise.gather_frames(channel, bytearray(_frames.frame_bytes(FAKES)))
     assert calls == ["isend"] * int(math.log2(FAKES))
     assert sum(call.nbytes for call in calls) < 2**20

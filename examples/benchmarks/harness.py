@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import pathlib
 import platform
+import random
 import re
 import statistics
 import sys
@@ -44,13 +45,14 @@ def _run_rank(rank, ranks, store, main, args):
 def time_in_turns(contenders, seconds):
     """Each contender's median time in ms, on its slowest rank.
 
-    They take turns, so that a drift in the machine's speed reaches all alike. There is one warm-up
-    round, then as many as fit in ``seconds``, and at least 5.
+    They take turns in a changing order, so that a drift in the machine's speed, and the caches that
+    the last one left, reach all alike. There is one warm-up round, then as many as fit in
+    ``seconds``, and at least 5.
     """
     times = {name: [] for name in contenders}
     rounds, began = 0, time.perf_counter()
     while rounds < 6 or slowest(time.perf_counter() - began) < seconds:
-        for name, contender in contenders.items():
+        for name, contender in random.Random(rounds).sample(list(contenders.items()), len(times)):
             dist.barrier()
             start = time.perf_counter()
             contender()

@@ -18,7 +18,7 @@ from lightning_gather.collectives._errors import (
     shorten,
 )
 from lightning_gather.collectives._routing import Channel, Route
-from lightning_gather.collectives._transport import communicating, exchange_blocks, gather_equal
+from lightning_gather.collectives._transport import communicating, exchange_blocks, gather_frames
 
 _CPU = torch.device("cpu")
 _tickets = itertools.count()
@@ -78,7 +78,7 @@ def _exchange_headers(
     riding = fuse(payload, _CPU).numpy().tobytes() if rides else b""
     own = _frames.encode_frame(next(_tickets), note, riding, size)
     with communicating(short_name(call)):
-        received = gather_equal(channel, wrap_bytes(own)).cpu().numpy().data.cast("B")
+        received = memoryview(gather_frames(channel, own))
     try:
         frames = [
             _frames.decode_frame(received[at : at + size]) for at in range(0, len(received), size)

@@ -14,6 +14,7 @@ from lightning_gather.collectives._bytes import (
     fuse,
     is_flat_on,
     unfuse,
+    wrap_bytes,
 )
 from lightning_gather.collectives._routing import Channel
 
@@ -21,10 +22,8 @@ from lightning_gather.collectives._routing import Channel
 _FREE_PADDING_BYTES = 2**20
 
 
-def gather_equal(channel: Channel, flat: Tensor) -> Tensor:
-    gathered = flat.new_empty(len(channel.ranks), len(flat))
-    _all_gather(gathered.view(-1), flat, group=channel.group)
-    return gathered
+def gather_frames(channel: Channel, own: bytearray) -> bytes:
+    return _gather_equal(channel, wrap_bytes(own).to(channel.device)).cpu().numpy().tobytes()
 
 
 def exchange_blocks(
@@ -86,6 +85,12 @@ def _adjoining(device: torch.device, sinks: Sequence[Sequence[Tensor]]) -> Tenso
     return as_one(every_sink) if every_sink[0].device == device else None
 
 
+def _gather_equal(channel: Channel, flat: Tensor) -> Tensor:
+    gathered = flat.new_empty(len(channel.ranks) * len(flat))
+    _all_gather(gathered, flat, group=channel.group)
+    return gathered
+
+
 def _gather_padded(
     channel: Channel, own: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int]
 ) -> None:
@@ -96,7 +101,7 @@ def _gather_padded(
     discards = own.new_empty(sum(gaps)).split_with_sizes(gaps)
     rows = zip(sinks, discards, strict=True)
     every_sink = [sink for each, discard in rows for sink in (*each, discard) if sink.nbytes]
-    unfuse(gather_equal(channel, own).view(-1), every_sink)
+    unfuse(_gather_equal(channel, own), every_sink)
 
 
 def _broadcast_in_turn(

@@ -17,6 +17,7 @@ from lightning_gather.collectives._values import decode_values, encode_values
 
 MAX_VALUES = 2**24
 _COUNT_ALL_AT = 2**14
+_to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 Node: TypeAlias = Branch | int | None  # a container of nodes, an index into a list, or nothing
 
@@ -41,7 +42,7 @@ def check_count(visited: int, data: Any, root: str) -> None:
 
 
 def encode_schema(schema: Schema) -> bytes:
-    return json.dumps((_encode_node(schema.tree), schema.leaves)).encode()
+    return _to_json((_encode_node(schema.tree), schema.leaves)).encode()
 
 
 def decode_schema(encoded: bytes) -> Schema:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gather.collectives import _fused
-from lightning_gather.collectives._bytes import count_bytes, fuse, is_flat_on, unfuse
+from lightning_gather.collectives._bytes import count_bytes, fuse, is_flat_on, unfuse, wrap_bytes
 from lightning_gather.collectives._routing import Channel
 
 # Up to this many bytes sent, one all-to-all beats a message to each peer, for all its copies.
@@ -23,13 +23,33 @@ _DOUBLING_TAG = 0x4C470000  # away from the tags of the user's own sends
 _FIRST_BLOCK_TAG = _DOUBLING_TAG + 1
 
 
-def gather_equal(channel: Channel, flat: Tensor) -> Tensor:
-    size = len(channel.ranks)
-    if size > _ONE_STEP_RANKS:
-        return _gather_by_doubling(channel, flat)
-    gathered = flat.new_empty(size * len(flat))
-    dist.all_to_all_single(gathered, torch.cat([flat] * size), group=channel.group)
-    return gathered.view(size, len(flat))
+class _Mailbox:
+    """Buffers that serve one small exchange after another.
+
+    New tensors would cost a sixth of the exchange, as gloo's thread takes the GIL to free them.
+    """
+
+    def __init__(self, size: int) -> None:
+        with torch.inference_mode(False):
+            self.sent = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self.received = torch.empty_like(self.sent)
+        self.sent_bytes, self.received_bytes = self.sent.numpy().data, self.received.numpy().data
+
+
+_idle_mailboxes: dict[int, _Mailbox] = {}
+
+
+def gather_frames(channel: Channel, own: bytearray) -> bytes:
+    if len(channel.ranks) > _ONE_STEP_RANKS:
+        return _gather_by_doubling(channel, wrap_bytes(own)).numpy().tobytes()
+    copies = own * len(channel.ranks)
+    # Taken out while in use, so that no other thread gets it, nor any call after a failure.
+    mailbox = _idle_mailboxes.pop(len(copies), None) or _Mailbox(len(copies))
+    mailbox.sent_bytes[:] = copies
+    dist.all_to_all_single(mailbox.received, mailbox.sent, group=channel.group)
+    frames = bytes(mailbox.received_bytes)
+    _idle_mailboxes[len(copies)] = mailbox
+    return frames
 
 
 def exchange_blocks(
@@ -58,7 +78,7 @@ def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tenso
 def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
     if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
         return _fused.reduce_everywhere(channel, flat, maximum)
-    every = gather_equal(channel, flat)
+    every = _gather_equal(channel, flat)
     return every.amax(0) if maximum else every.sum(0)
 
 
@@ -112,6 +132,15 @@ def _exchange_messages(
         work.wait()
     for buffer, message in staged:
         unfuse(buffer, message)
+
+
+def _gather_equal(channel: Channel, flat: Tensor) -> Tensor:
+    size = len(channel.ranks)
+    if size > _ONE_STEP_RANKS:
+        return _gather_by_doubling(channel, flat)
+    gathered = flat.new_empty(size * len(flat))
+    dist.all_to_all_single(gathered, torch.cat([flat] * size), group=channel.group)
+    return gathered.view(size, len(flat))
 
 
 def _gather_by_doubling(channel: Channel, flat: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from lightning_gather.collectives._routing import Channel, Route
 class _Algorithms(Protocol):
     """What the functions of these names below need of a backend, on the channel's device."""
 
-    def gather_equal(self, channel: Channel, flat: Tensor) -> Tensor: ...
+    def gather_frames(self, channel: Channel, own: bytearray) -> bytes: ...
 
     def exchange_blocks(
         self,
@@ -49,9 +49,9 @@ def communicating(call: str) -> Iterator[None]:
         ) from error
 
 
-def gather_equal(channel: Channel, flat: Tensor) -> Tensor:
-    """Every rank's ``flat``, which has one size on all, as the rows of a matrix."""
-    return _algorithms(channel).gather_equal(channel, flat.to(channel.device))
+def gather_frames(channel: Channel, own: bytearray) -> bytes:
+    """Every rank's ``own``, which has one size on all, end to end."""
+    return _algorithms(channel).gather_frames(channel, own)
 
 
 def exchange_blocks(

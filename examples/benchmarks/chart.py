@@ -22,7 +22,9 @@ def draw(rows):
         add_bar(time, place, 1 / float(speed_up))
         if ours:
             add_bar(memory, place, int(ours) / int(theirs))
-    time.set_yticks(range(len(rows)), [f"{task}\nvs {peer}".replace("`", "") for task, peer, *_ in rows])
+    time.set_yticks(
+        range(len(rows)), [f"{task}\nvs {peer}".replace("`", "") for task, peer, *_ in rows]
+    )
     time.invert_yaxis()
     for axes, title in ((time, "Time"), (memory, "Peak memory")):
         axes.set(xticks=[], xlim=(0, 1))

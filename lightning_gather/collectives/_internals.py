@@ -27,3 +27,9 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
 def group_by_name(name: str) -> ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP or FSDP2 gathers its parameters. By name, as importing FSDP takes a second."""
+    names = (cls.__name__ for cls in type(module).__mro__)
+    return not {"FSDPModule", "FullyShardedDataParallel"}.isdisjoint(names)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._internals import never_compiled
+from lightning_gather.collectives._internals import is_sharded, never_compiled
 from lightning_gather.collectives._precision import full_precision
 from lightning_gather.collectives._routing import find_route
 from lightning_gather.collectives._structure import (
@@ -25,9 +25,6 @@ from lightning_gather.collectives._structure import (
 from lightning_gather.losses._replay import modules_behind, run_and_replay
 
 Output = TypeVar("Output")
-
-# Modules with collectives in their forward pass. By name: importing FSDP takes a second.
-_COMMUNICATING = {"FSDPModule", "FullyShardedDataParallel", "SyncBatchNorm"}
 
 
 @never_compiled
@@ -127,9 +124,7 @@ def _refusing_ddp(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _communicates(module: nn.Module) -> bool:
-    if isinstance(module, nn.SyncBatchNorm) and not module.training:
-        return False
-    return any(cls.__name__ in _COMMUNICATING for cls in type(module).__mro__)
+    return is_sharded(module) or (isinstance(module, nn.SyncBatchNorm) and module.training)
 
 
 def _count_rows(tensors: Sequence[Tensor]) -> int:

@@ -10,13 +10,12 @@ from lightning.pytorch import Trainer
 
 from lightning_gather._empty_ranks import empty_ranks_kept_in_step
 from lightning_gather.collectives._agreement import agree
+from lightning_gather.collectives._internals import is_sharded
 from lightning_gather.collectives._routing import Route
 from lightning_gather.strategies._internals import RunningLoop, evaluation_loaders_changed
 from lightning_gather.strategies._pacing import Pacer
 from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
 from lightning_gather.strategies._stand_ins import effects_dropped
-
-_SHARDED_CLASSES = frozenset({"FSDPModule", "FullyShardedDataParallel"})
 
 
 class ExactEvaluation:
@@ -94,9 +93,8 @@ class ExactEvaluation:
     def _is_model_sharded(self) -> bool:
         """Whether a forward pass gathers parameters from the other ranks."""
         strategy: Any = self._trainer.strategy
-        classes = {type(module) for module in strategy.model.modules()}
-        names = {base.__name__ for cls in classes for base in cls.__mro__}
-        return bool(names & _SHARDED_CLASSES) or getattr(strategy, "zero_stage_3", False)
+        is_zero_3 = getattr(strategy, "zero_stage_3", False)
+        return is_zero_3 or any(map(is_sharded, strategy.model.modules()))
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:

@@ -24,3 +24,11 @@ def test_it_prints_a_table_of_figures(ranks, name):
     setting = {"world": 1, "world_backend": None} if name == "gpu_losses" else {"world": 2}
     output, *_ = ranks.run(run_on_this_rank, script, *TINY[name].split(), **setting)
     assert re.search(r"^\| --- .*\n\| .* \| \d+\.?\d*[^|]* \|", output, re.MULTILINE), output
+
+
+def test_the_chart_shows_the_readmes_table(ranks, tmp_path):
+    script, drawn = EXAMPLES / "benchmarks" / "chart.py", tmp_path / "chart.svg"
+    ranks.run(run_on_this_rank, script, "--output", drawn, world=1, world_backend=None)
+    stored = EXAMPLES.parent / "docs" / "comparison.svg"
+    shares, stored_shares = (re.findall(r">(\d+%)<", path.read_text()) for path in (drawn, stored))
+    assert shares == stored_shares != []

@@ -7,8 +7,6 @@ import argparse
 
 import lightning as L
 import torch
-from matplotlib.figure import Figure
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,6 +14,12 @@ from lightning_gather.callbacks import GatherOutputs
 from lightning_gather.losses import CLIPLoss
 from lightning_gather.metrics import EmbeddingRetrieval
 from lightning_gather.strategies import GatherDDPStrategy
+
+try:
+    from matplotlib.figure import Figure
+    from sklearn.datasets import load_digits
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from error
 
 HELD_OUT = 400
 GLOBAL_BATCH = 240

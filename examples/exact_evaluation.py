@@ -8,13 +8,17 @@ import argparse
 import lightning as L
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
-from sklearn.linear_model import LogisticRegression
 from torch.utils.data import DataLoader
 from torchmetrics import Accuracy
 
 from lightning_gather.metrics import GatherMetric
 from lightning_gather.strategies import GatherDDPStrategy
+
+try:
+    from sklearn.datasets import load_digits
+    from sklearn.linear_model import LogisticRegression
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from error
 
 TRAINING = 100  # few, so that there are mistakes to find
 

@@ -8,13 +8,17 @@ import argparse
 import lightning as L
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gather.losses import NTXentLoss, SupConLoss
 from lightning_gather.metrics import KNNAccuracy
 from lightning_gather.strategies import GatherDDPStrategy
+
+try:
+    from sklearn.datasets import load_digits
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from error
 
 HELD_OUT = 400
 GLOBAL_BATCH = 240

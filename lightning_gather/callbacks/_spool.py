@@ -74,7 +74,7 @@ class Spool(Collector):
             level.close()
 
     def _keep(self, outputs: Any, ids: Keys | None, places: range | None) -> None:
-        self._waiting.append((outputs, ids, places))
+        super()._keep(outputs, ids, places)
         nbytes = weigh(outputs) + (0 if ids is None else weigh(ids))
         self.nbytes += nbytes
         self._waiting_bytes += nbytes + 2 * OBJECT_BYTES

@@ -83,7 +83,7 @@ def find_route(group: ProcessGroup | None = None) -> Route:
     global _installed
     if _installed is not None and _installed.world is not dist.group.WORLD:
         _installed = None  # Fabric never tears a strategy down
-    if group is None and not (dist.is_available() and dist.is_initialized()):
+    if group is None and not _has_world():
         return ALONE
     if _installed is not None and (group is None or group is _installed.group):
         return _installed.route
@@ -121,14 +121,14 @@ def world_route() -> Route:
 
 def place_in_world() -> tuple[int, int]:
     """The rank and size of ``world_route()``, in terms that the compiler can trace."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_world():
         return 0, 1
     return dist.get_rank(), dist.get_world_size()
 
 
 def world_device() -> torch.device | None:
     """The device whose tensors torch's own collectives take in the default group."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_world():
         return None
     backends = _describe(dist.group.WORLD).backends.values()  # type: ignore[arg-type]
     if "nccl" in backends and torch.cuda.is_available():
@@ -181,6 +181,10 @@ def _make_route(
         device = own_device if own_device is not None and is_own else torch.device(native[0])
         accelerator = Channel(device_group, device, rank, ranks, pairwise=False)
     return Route(rank, ranks, host, accelerator)
+
+
+def _has_world() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _not_a_group(given: object) -> ValueError:

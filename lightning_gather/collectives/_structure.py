@@ -136,6 +136,11 @@ def map_leaves(change: Callable[[Any], Any], data: Any, path: str, depth: int = 
     return map_columns(visit, data, path, depth)
 
 
+def map_tensors(change: Callable[[Tensor], Any], data: Any, path: str = "data") -> Any:
+    """As ``map_leaves``, with every leaf that is no tensor left as it is."""
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, data, path)
+
+
 def name_class(cls: type | str) -> str:
     """The name to send. From now on ``put_together`` finds the class by it, even a local one."""
     if isinstance(cls, str):

@@ -18,7 +18,7 @@ from lightning_gather.collectives._routing import find_route
 from lightning_gather.collectives._structure import (
     PLAIN_TYPES,
     child_paths,
-    map_leaves,
+    map_tensors,
     put_together,
     take_apart,
 )
@@ -62,7 +62,7 @@ def chunked_forward(
 
     def count_chunks() -> int:
         _check_arguments(encoder, chunk_size, kwargs)
-        _map_tensors(tensors.append, (args, kwargs))
+        map_tensors(tensors.append, (args, kwargs))
         return max(1, math.ceil(_count_rows(tensors) / chunk_size))
 
     if chunk_group is not None or any(map(_communicates, modules)):
@@ -75,14 +75,14 @@ def chunked_forward(
     sizes = [max(0, min(size, rows - index * size)) for index in range(count)]
     by_tensor = [x.split(sizes) if x.shape[:1] == (rows,) else [x] * count for x in tensors]
     # A copy, since the caller may change its containers before the replay.
-    arguments = _map_tensors(lambda tensor: tensor, (args, kwargs))
+    arguments = map_tensors(lambda tensor: tensor, (args, kwargs))
 
     def run(pieces: Sequence[Tensor]) -> Any:
         # New containers for each run, since some encoders write into the dict that they are given.
         remaining = iter(pieces)
-        own_args, own_kwargs = _map_tensors(lambda _: next(remaining), arguments)
+        own_args, own_kwargs = map_tensors(lambda _: next(remaining), arguments)
         # A view, such as a first token, would keep the whole activation that it is part of.
-        return _map_tensors(torch.clone, encoder(*own_args, **own_kwargs))
+        return map_tensors(torch.clone, encoder(*own_args, **own_kwargs))
 
     chunks = zip(*by_tensor, strict=True)
     if torch.is_grad_enabled():
@@ -132,10 +132,6 @@ def _count_rows(tensors: Sequence[Tensor]) -> int:
         if tensor.ndim:
             return len(tensor)
     raise ValueError("chunked_forward needs a tensor with rows among the encoder's arguments.")
-
-
-def _map_tensors(change: Callable[[Tensor], Any], data: Any) -> Any:
-    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, data, "data")
 
 
 def _join(outputs: Sequence[Any], sizes: Sequence[int], path: str) -> Any:

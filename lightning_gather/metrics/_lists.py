@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gather.collectives._structure import map_leaves
+from lightning_gather.collectives._structure import map_leaves, map_tensors
 from lightning_gather.metrics._syncing import JointSync, set_states
 
 # torchmetrics leaves these changed when `update` or `compute` raises inside `forward`.
@@ -179,14 +179,11 @@ def _destination(fn: Callable[..., Any], present: torch.device) -> torch.device 
 
 
 def _tensors_in(items: list[Any], name: str) -> list[Tensor]:
-    leaves: list[Any] = []
+    tensors: list[Tensor] = []
     for item in items:
-        map_leaves(lambda leaf: leaves.append(leaf) or leaf, item, name)  # type: ignore[func-returns-value]
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        map_tensors(tensors.append, item, name)
+    return tensors
 
 
 def _with_tensors(items: list[Any], tensors: Iterator[Tensor], name: str) -> list[Any]:
-    def swap(leaf: Any) -> Any:
-        return next(tensors) if isinstance(leaf, Tensor) else leaf
-
-    return [map_leaves(swap, item, name) for item in items]
+    return [map_tensors(lambda _: next(tensors), item, name) for item in items]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from lightning_gather.collectives._bytes import wrap_bytes
 from lightning_gather.collectives._packing import pack
 from lightning_gather.collectives._structure import Rows
 from lightning_gather.collectives._values import decode_values, encode_values
@@ -56,7 +57,7 @@ def pack_parcel(label: Any, states: Sequence[State], paths: Sequence[str]) -> Pa
         entries.append(describe(state, paths[index]) if first == index else ("same", first))
     buffers = [torch.cat(each) if len(each) > 1 else each[0] for _, each in bins.values()]
     layout = bytearray(json.dumps((label, entries), separators=(",", ":")), "ascii")
-    return torch.frombuffer(layout, dtype=torch.uint8), nested or None, *buffers
+    return wrap_bytes(layout), nested or None, *buffers
 
 
 def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:

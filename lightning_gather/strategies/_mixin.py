@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from lightning_gather.collectives._routing import find_route, install_route
+from lightning_gather.collectives._internals import never_compiled
+from lightning_gather.collectives._routing import ALONE, find_route, install_route
 from lightning_gather.metrics import fuse_sync
 from lightning_gather.strategies._evaluation import ExactEvaluation
 from lightning_gather.strategies._internals import group_timeout
@@ -119,7 +120,7 @@ class GatherStrategyMixin(_Host):
         finally:
             self._uninstall()
 
-    @torch.compiler.disable
+    @never_compiled
     def all_gather(
         self, tensor: Tensor, group: Any | None = None, sync_grads: bool = False
     ) -> Tensor:
@@ -129,7 +130,7 @@ class GatherStrategyMixin(_Host):
         the backward pass sums over ranks and hands each rank its own entry.
         """
         route = find_route(group)
-        if route.host is None and route.accelerator is None:  # no process group
+        if route is ALONE:  # no process group
             return super().all_gather(tensor, group, sync_grads)
         if route.size == self.world_size:  # Lightning passes the world where the user passed None
             route = find_route()

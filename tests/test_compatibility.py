@@ -1,11 +1,13 @@
 """What a release has promised: its public names and signatures, and its stored state.
 
-Add to ``released/`` with each release. Never change what is there, but for a new optional argument.
+Add to ``released/`` with each release. Never change what is there.
 """
 
 import importlib
 import inspect
 import pathlib
+import pkgutil
+import re
 
 import lightning as L
 import pytest
@@ -14,6 +16,7 @@ from torchmetrics import AUROC
 
 from lightning_gather import Rows, losses, metrics
 from tests.checks import assert_close
+from tests.released.user_code import LOSSES
 from tests.trainers import make_trainer
 
 RELEASED = pathlib.Path(__file__).parent / "released"
@@ -29,8 +32,9 @@ def public_interface():
 
 
 def describe(name, value):
+    """The lines that a release records for one public name."""
     if not inspect.isclass(value):
-        yield name + (plain_signature(value) if callable(value) else "")
+        yield name + (str(plain_signature(value)) if callable(value) else "")
         return
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("lightning_gather")]
     hosts = [cls for cls in value.__mro__ if cls not in ours]
@@ -44,11 +48,53 @@ def describe(name, value):
 
 def plain_signature(function):
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 
-def test_the_public_interface():
-    assert list(public_interface()) == (RELEASED / "interface.txt").read_text().splitlines()
+def is_honoured(line):
+    """Whether a program that relies on this recorded line still works."""
+    name, _, arguments = line.removeprefix("class ").removesuffix(")").partition("(")
+    module, public = re.match(r"(lightning_gather(?:\.[a-z]+(?=\.))?)\.(\w+)", name).groups()
+    if public not in importlib.import_module(module).__all__:
+        return False
+    try:
+        value = pkgutil.resolve_name(name)
+    except AttributeError:
+        return False
+    if line.startswith("class "):
+        return arguments in [cls.__name__ for cls in value.__mro__]
+    if not line.endswith(")"):
+        return True
+    return accepts_the_calls_of(eval(f"lambda {arguments}: None"), value)
+
+
+def accepts_the_calls_of(released, function):
+    """Each released parameter is as it was and where it was, and each new one is optional."""
+    old, new = (plain_signature(each).parameters for each in (released, function))
+    by_position = [[x for x in each.values() if x.kind <= x.VAR_POSITIONAL] for each in (old, new)]
+    added = [each for name, each in new.items() if name not in old]
+    return (
+        all(new.get(name) == each for name, each in old.items())
+        and by_position[1][: len(by_position[0])] == by_position[0]
+        and all(x.default is not x.empty or x.kind == x.VAR_KEYWORD for x in added)
+    )
+
+
+@pytest.mark.parametrize("record", sorted(RELEASED.glob("interface*.txt")), ids=lambda x: x.name)
+def test_the_public_interface(record):
+    assert [line for line in record.read_text().splitlines() if not is_honoured(line)] == []
+
+
+def test_a_change_that_breaks_a_call_is_noticed():
+    def accepts(arguments):
+        return accepts_the_calls_of(lambda a, b=1, *, c=2: None, eval(f"lambda {arguments}: None"))
+
+    assert accepts("a, b=1, d=0, *, e=0, c=2")
+    broken = ["a, *, b=1, c=2", "a, d=0, b=1, *, c=2", "a, b=1, *, c=3", "a, b=1, *, c=2, d"]
+    assert not any(map(accepts, broken))
+    assert all(map(is_honoured, public_interface()))
+    assert not is_honoured("lightning_gather.TensorBucket.gone(self)")
+    assert not is_honoured("class lightning_gather.losses.CLIPLoss(Metric)")
 
 
 class Remembers(metrics.GatherMetric):
@@ -66,8 +112,7 @@ class Remembers(metrics.GatherMetric):
 class Everything(L.LightningModule):
     def __init__(self):
         super().__init__()
-        names = [name for name in losses.__all__ if name.endswith("Loss")]
-        self.losses = torch.nn.ModuleDict({name: getattr(losses, name)() for name in names})
+        self.losses = torch.nn.ModuleDict({name: getattr(losses, name)() for name in LOSSES})
         self.own, self.fused = Remembers(), metrics.fuse_sync(AUROC("binary"))
         self.retrieval, self.knn = metrics.EmbeddingRetrieval(1), metrics.KNNAccuracy(1)
         for metric in (self.fused, self.retrieval, self.knn):

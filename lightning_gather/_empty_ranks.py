@@ -10,8 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._routing import find_route
+from lightning_gather._comm import get_context
 
 _FLAG = "allow_zero_length_dataloader_with_multiple_devices"  # without it, Lightning raises
 
@@ -36,6 +35,6 @@ def _set_up_together(trainer: Trainer, loop: Any) -> None:
     sources = trainer.lightning_module, getattr(trainer, "datamodule", None)
     limits = loop.max_batches if loop is trainer.predict_loop else loop._max_batches
     if limits and trainer.world_size > 1 and any(getattr(each, _FLAG, False) for each in sources):
-        own = b"batches" if any(limits) else b""
-        if any(agree(find_route(), "the setup of a loop", own).statements) and not own:
+        own = any(limits)
+        if any(get_context().handshake("the setup of a loop", own)) and not own:
             limits[0] = 1  # the loader then ends at once, like an empty stream

@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives import GatherLayer, Rows, all_gather
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._internals import never_compiled
-from lightning_gather.collectives._routing import (
-    ALONE,
-    find_route,
+from lightning_gather._comm import (
+    LOCAL,
+    Options,
+    exchange,
+    get_context,
+    get_world_context,
     place_in_world,
     world_device,
-    world_route,
 )
+from lightning_gather._errors import shorten
+from lightning_gather._torch_internals import never_compiled
+from lightning_gather.collectives import GatherLayer, Rows, all_gather
 
 __all__ = [
     "GatherLayer",
@@ -63,7 +63,7 @@ def is_main() -> bool:
 @never_compiled
 def barrier() -> None:
     """Wait until every rank of the world has called this."""
-    agree(world_route(), "barrier")
+    get_world_context().handshake("barrier")
 
 
 @never_compiled
@@ -91,7 +91,7 @@ def varsize_gather_nograd(x: Tensor) -> Tensor:
 @never_compiled
 def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
     """The rows of all ranks, detached. ``verbose`` prints a line if there is no process group."""
-    if verbose and find_route() is ALONE:
+    if verbose and get_context() is LOCAL:
         print("all_gather_op: there is no process group, so the result holds this process's data.")
     return dist_gather_nograd(single_node_output)
 
@@ -105,16 +105,16 @@ def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
             raise ValueError(f"data must be a Tensor, but got a {type(data).__name__}.")
         return data
 
-    route, options = find_route(), Options(concat=concat, root="data")
+    comm, options = get_context(), Options(concat=concat, root="data")
     call = f"evenly_divisible_all_gather(concat={bool(concat)})"
-    return checked() if route.size == 1 else exchange(route, call, checked, options)
+    return checked() if comm.size == 1 else exchange(comm, call, checked, options)
 
 
 @never_compiled
 def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
     """Each rank's numpy array, of any shapes, with the dtype kept."""
     options = Options(concat=False, root="input_array")
-    return exchange(find_route(), "gather_tensors", lambda: np.asarray(input_array), options)
+    return exchange(get_context(), "gather_tensors", lambda: np.asarray(input_array), options)
 
 
 @never_compiled
@@ -125,20 +125,20 @@ def gather_tensors_batch(
 
     With a ``ret_rank`` of 0 or more, the other ranks get None.
     """
-    route, call = find_route(), f"gather_tensors_batch(ret_rank={ret_rank})"
+    comm, call = get_context(), f"gather_tensors_batch(ret_rank={ret_rank})"
 
     def part_bytes() -> int:
         if not (isinstance(part_size, Integral) and part_size > 0):
             raise ValueError(f"part_size must be a positive int, but got {part_size!r}.")
-        if ret_rank >= 0 and ret_rank not in route.ranks:
+        if ret_rank >= 0 and ret_rank not in comm.ranks:
             raise ValueError(f"ret_rank must be -1 or the rank of a process, but got {ret_rank}.")
         return np.atleast_1d(input_array)[:part_size].nbytes
 
     # The widest rows set the pace, or a rank with narrow ones would slow down all.
-    chunk_bytes = int(exchange(route, call, part_bytes, Options()).max()) * route.size
+    chunk_bytes = int(exchange(comm, call, part_bytes, Options()).max()) * comm.size
     dst = ret_rank if ret_rank >= 0 else None
     options = Options(0, False, dst, chunk_bytes or None, root="input_array")
-    return exchange(route, call, lambda: np.asarray(input_array), options)
+    return exchange(comm, call, lambda: np.asarray(input_array), options)
 
 
 class _Finished:
@@ -170,10 +170,10 @@ def all_gather_multigpu(
             raise TypeError("output_tensor_lists must be a list of lists, one for each device.")
         return Rows(input_tensor_list)
 
-    route, call = find_route(group), "all_gather_multigpu"
-    gathered = exchange(route, call, checked, Options(root="input_tensor_list"))
+    comm, call = get_context(group), "all_gather_multigpu"
+    gathered = exchange(comm, call, checked, Options(root="input_tensor_list"))
     # A second agreement, as the lists can be checked only against what was gathered.
-    agree(route, f"{call}(outputs)", failure=_misfit(output_tensor_lists, gathered))
+    comm.handshake(f"{call}(outputs)", failure=_misfit(output_tensor_lists, gathered))
     with torch.no_grad():
         for outputs in output_tensor_lists:
             for output, tensor in zip(outputs, gathered, strict=True):

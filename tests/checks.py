@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_gather.collectives import _routing
+from lightning_gather._comm import get_context, use_context
 
 _COMMUNICATION = [
     "all_gather",
@@ -108,17 +108,13 @@ def recorded_calls():
 def algorithms_of(backend):
     """Run the algorithms that ``backend`` would get, on the real gloo ranks.
 
-    Under "nccl" the route has no host channel, as in a job with NCCL alone.
+    Under "nccl" the context has no host channel, as in a job with NCCL alone.
     """
-    route = _routing.find_route()
-    host = dataclasses.replace(route.header_channel, pairwise=True)
+    comm = get_context()
+    host = dataclasses.replace(comm.header_channel, pairwise=True)
     accelerator = dataclasses.replace(host, pairwise=False)
-    channels = {"gloo": (host, None), "nccl": (None, accelerator)}[backend]
-    world = dist.group.WORLD
-    installed = _routing._Installed(
-        world, world, _routing.Route(route.rank, route.ranks, *channels)
-    )
-    with mock.patch.object(_routing, "_installed", installed):
+    host, accelerator = {"gloo": (host, None), "nccl": (None, accelerator)}[backend]
+    with use_context(dataclasses.replace(comm, host=host, accelerator=accelerator)):
         yield
 
 

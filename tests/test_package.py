@@ -18,10 +18,10 @@ def test_the_collectives_and_losses_load_neither_lightning_nor_triton():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_only_the_collectives_use_torch_distributed():
+def test_only_comm_uses_torch_distributed():
     """import-linter sees all of torch as one package, so it cannot check this rule."""
     for path in PACKAGE.rglob("*.py"):
-        if path.parent.name != "collectives":
+        if path.parent.name != "_comm" and path.name != "_torch_internals.py":
             nodes = ast.walk(ast.parse(path.read_text()))
             kinds = ast.Import | ast.ImportFrom | ast.Attribute
             uses = {ast.unparse(node) for node in nodes if isinstance(node, kinds)}

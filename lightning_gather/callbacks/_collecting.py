@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import json
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,12 +9,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
+from lightning_gather._comm import LOCAL, CommContext, get_context
 from lightning_gather._empty_ranks import empty_ranks_kept_in_step
 from lightning_gather._loaders import Shard, find_shard, find_unbatched_shard
 from lightning_gather.callbacks._collector import Collector, Reading
 from lightning_gather.callbacks._internals import own_draw, running_loaders
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._routing import ALONE, Route, find_route
 
 _Collector = TypeVar("_Collector", bound=Collector)
 _FIRST_LATE_CHECK = 256
@@ -26,7 +24,7 @@ _SHUFFLED_APART = (
 
 
 class _Epoch(NamedTuple):
-    route: Route
+    route: CommContext
     collectors: list[Any]  # by loader
     sure_steps: list[int]  # by loader, how many steps every rank is sure to take
 
@@ -71,13 +69,13 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
 
     @abc.abstractmethod
     def _open(
-        self, stage: str, trainer: Trainer, route: Route, readings: list[Reading]
+        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
     ) -> list[_Collector]:
         """An epoch starts: make a collector for each reading. Every rank raises any error."""
 
     @abc.abstractmethod
     def _deliver(
-        self, stage: str, trainer: Trainer, route: Route, collectors: list[_Collector]
+        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[_Collector]
     ) -> None:
         """The epoch is over. Every rank calls this."""
 
@@ -99,8 +97,8 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
             failure = error
         call = self._call(stage, f"start of {len(loaders)} loaders")
         draws = [own_draw(loader) for group, _ in loaders for loader in group]
-        agreed = agree(route, call, json.dumps([own_steps, draws]).encode(), failure=failure)
-        steps_by_rank, draws_by_rank = zip(*map(json.loads, agreed.statements), strict=True)
+        agreed = route.handshake(call, [own_steps, draws], failure)
+        steps_by_rank, draws_by_rank = zip(*agreed, strict=True)
         sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
         self._epochs[stage] = _Epoch(route, collectors, sure_steps)
         if stage != "train" and route.rank == 0 and any(each != draws for each in draws_by_rank):
@@ -131,7 +129,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
             is_due = route.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
         if is_due:
             call = self._call(stage, f"a step of loader {dataloader_idx}")
-            agree(route, call, failure=collector.failure)
+            route.handshake(call, failure=collector.failure)
 
     def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         if stage not in self._epochs:  # training resumed at the very end of an epoch
@@ -168,10 +166,10 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     on_predict_epoch_end = _hook(_finish, "predict")
 
 
-def route_of(trainer: Trainer) -> Route:
+def route_of(trainer: Trainer) -> CommContext:
     if trainer.world_size == 1:  # the process group of an earlier Trainer may still be alive
-        return ALONE
-    if (route := find_route()) is ALONE:
+        return LOCAL
+    if (route := get_context()) is LOCAL:
         raise RuntimeError(
             f"The Trainer has {trainer.world_size} ranks, but {type(trainer.strategy).__name__} "
             "made no process group, so their outputs cannot be gathered."

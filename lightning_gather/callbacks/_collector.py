@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_gather._loaders import Shard
+from lightning_gather._tree import flatten_node, map_columns, num_rows, pack, tree_map
 from lightning_gather.callbacks._ordering import PADDING, copy_ids
-from lightning_gather.collectives._columns import count_rows
-from lightning_gather.collectives._packing import pack
-from lightning_gather.collectives._structure import map_columns, map_leaves, take_apart
 
 ROOT = "outputs"
 _ROWS_PER_ITEM = 2**30
@@ -102,7 +100,7 @@ class Collector:
 
 def _count_first_rows(outputs: Any) -> int:
     counts: list[int | None] = []
-    map_columns(lambda _, column: counts.append(count_rows(column)), outputs, ROOT)
+    map_columns(lambda _, column: counts.append(num_rows(column)), outputs, ROOT)
     return next((count for count in counts if count is not None), 1)
 
 
@@ -110,7 +108,7 @@ def _copy_to_host(value: Any) -> Any:
     """A copy even on the host, since a step may write its next output into the same memory."""
     if type(value) is dict:  # this and a tensor are the usual cases, which skip the general walk
         return {key: _copy_to_host(child) for key, child in value.items()}
-    return _copy_leaf(value) if type(value) is Tensor else map_leaves(_copy_leaf, value, ROOT)
+    return _copy_leaf(value) if type(value) is Tensor else tree_map(_copy_leaf, value, ROOT)
 
 
 def _copy_leaf(leaf: Any) -> Any:
@@ -130,7 +128,7 @@ def _pick(outputs: Any, keys: Sequence[Any], argument: str) -> dict[Any, Any]:
 
 
 def _by_name(outputs: Any, argument: str) -> dict[Any, Any]:
-    branch = take_apart(outputs)
+    branch = flatten_node(outputs)
     if branch is None or branch.keys is None:
         raise TypeError(
             f"{argument} needs the step to return a dict, not a {type(outputs).__name__}."

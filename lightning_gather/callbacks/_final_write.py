@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from lightning_gather._comm import CommContext, Options, exchange
 from lightning_gather.callbacks._formats import Table
 from lightning_gather.callbacks._merging import Block, Cursor, Keys, concat, least, sort
 from lightning_gather.callbacks._replacement import Replacement
 from lightning_gather.callbacks._spool import Spool, in_arrival_order
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
 
 _ROUND_BYTES = 2**23  # from all ranks together
 _KEYS_PER_RANK = 2**44
@@ -26,7 +25,7 @@ class Written(NamedTuple):
 
 
 def write_file(
-    route: Route,
+    route: CommContext,
     call: str,
     spool: Spool,
     open_target: Callable[[], Replacement],

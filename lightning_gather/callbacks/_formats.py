@@ -6,7 +6,7 @@ from typing import IO, Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from lightning_gather.collectives._columns import Indices
+from lightning_gather._tree import Indices
 
 Table: TypeAlias = Any  # a format's rows in memory; it has len(), slices and nbytes
 

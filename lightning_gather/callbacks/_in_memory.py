@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lightning_gather._errors import shorten
+from lightning_gather._tree import Indices, map_columns, num_rows, take_rows, tree_concat
 from lightning_gather.callbacks._collector import ROOT, Collector, Step
 from lightning_gather.callbacks._ordering import PADDING, UNKNOWN_ORDER, in_order
-from lightning_gather.collectives._assembly import join
-from lightning_gather.collectives._columns import Indices, count_rows, select_rows
-from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._structure import map_columns
 
 SHAPE_HINT = "; wrap samples of different sizes in Rows, or leave this out with keys="
 
@@ -30,8 +28,8 @@ class MemoryCollector(Collector):
             positions = [step.positions for step in steps if step.positions is not None]
         is_placed = all(step.positions is not None for step in steps)
         return {
-            ROOT: join(outputs, call=call, root=ROOT, noun="step", shape_hint=SHAPE_HINT),
-            "ids": join(ids, call=call, root="id_key", noun="step"),
+            ROOT: tree_concat(outputs, call=call, root=ROOT, noun="step", shape_hint=SHAPE_HINT),
+            "ids": tree_concat(ids, call=call, root="id_key", noun="step"),
             "positions": np.concatenate(positions) if positions else None,
             "batch_positions": np.array([step.positions_of(1)[0] for step in steps], np.int64),
             "is_placed": [is_placed],
@@ -59,7 +57,7 @@ class _Survey:
         return [step.outputs for step in steps]
 
     def _note(self, samples: Any, path: str, column: Any) -> None:
-        if (rows := count_rows(column)) is None:
+        if (rows := num_rows(column)) is None:
             is_lone = samples is not None and len(samples) == 1
             (self._lone if is_lone else self.per_batch).add(path)
         else:
@@ -103,10 +101,10 @@ def put_in_order(gathered: dict[str, Any], ranks: int) -> Ordered:
         order = of_batches if path in per_batch else of_samples
         if order is None:
             return column
-        if path in unmatched or count_rows(column) != order.out_of:
+        if path in unmatched or num_rows(column) != order.out_of:
             left.append(path)
             return column
-        return select_rows(column, order.rows)
+        return take_rows(column, order.rows)
 
     outputs = map_columns(arrange, outputs, ROOT)
     if not left:

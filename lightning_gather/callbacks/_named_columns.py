@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_gather._errors import shorten
+from lightning_gather._tree import Rows, check_depth, flatten_node, num_rows, tree_map
 from lightning_gather.callbacks._ordering import to_numpy
-from lightning_gather.collectives._columns import count_rows
-from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._structure import Rows, check_depth, map_leaves, take_apart
 
 Columns: TypeAlias = dict[str, Any]  # arrays, lists of plain values and Rows, of one length
 _UNNAMED = "prediction"
@@ -27,8 +26,8 @@ def named_columns(outputs: Any, ids: NDArray[Any] | None) -> tuple[Columns, int]
         if name in columns:
             raise ValueError(f"Two outputs would both be the column {name!r}. Rename one.")
         is_rows = isinstance(column, Rows)
-        columns[name] = map_leaves(_convert, column, name) if is_rows else _convert(column)
-        if (size := count_rows(columns[name])) is not None:
+        columns[name] = tree_map(_convert, column, name) if is_rows else _convert(column)
+        if (size := num_rows(columns[name])) is not None:
             sizes[name] = size
     if len(set(sizes.values())) > 1:
         found = ", ".join(shorten([f"{size} in {name}" for name, size in sizes.items()]))
@@ -65,13 +64,13 @@ def weigh(value: Any) -> int:
         return weigh(value.tolist()) if value.dtype.hasobject else value.nbytes
     if type(value) is dict:
         return sum(map(weigh, value.values())) + OBJECT_BYTES * len(value)
-    if (branch := take_apart(value)) is not None:
+    if (branch := flatten_node(value)) is not None:
         return sum(map(weigh, branch.children)) + OBJECT_BYTES * len(branch.children)
     return sum(map(sys.getsizeof, value)) if isinstance(value, list) else sys.getsizeof(value)
 
 
 def _flatten(value: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
-    branch = None if isinstance(value, Rows) else take_apart(value)
+    branch = None if isinstance(value, Rows) else flatten_node(value)
     if not names and (branch is None or branch.keys is None):
         names = [_UNNAMED]
     if branch is not None:

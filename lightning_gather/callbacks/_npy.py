@@ -7,9 +7,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_gather.collectives._columns import Indices
-from lightning_gather.collectives._errors import shorten
-from lightning_gather.collectives._structure import Rows
+from lightning_gather._errors import shorten
+from lightning_gather._tree import Indices, Rows
 
 Array = NDArray[Any]
 

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_gather.collectives._columns import Indices, first_of_each_id
-from lightning_gather.collectives._structure import PLAIN_TYPES
+from lightning_gather._tree import PLAIN_TYPES, Indices, first_of_each_id
 
 PADDING = np.iinfo(np.int64).max  # as a position, it loses to any real row of the same id
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_gather._comm import CommContext, Options, exchange
 from lightning_gather.callbacks._collecting import CollectingCallback
 from lightning_gather.callbacks._collector import Reading
 from lightning_gather.callbacks._in_memory import SHAPE_HINT, MemoryCollector, put_in_order
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
 
 _STAGES = ["train", "validate", "test", "predict"]
 _STAGED_BYTES = 2**26
@@ -79,14 +78,14 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
         _ = trainer.callback_metrics
 
     def _open(
-        self, stage: str, trainer: Trainer, route: Route, readings: list[Reading]
+        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
     ) -> list[MemoryCollector]:
         if not trainer.sanity_checking:
             self._results.pop(stage, None)
         return [MemoryCollector(reading) for reading in readings]
 
     def _deliver(
-        self, stage: str, trainer: Trainer, route: Route, collectors: list[MemoryCollector]
+        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[MemoryCollector]
     ) -> None:
         results = [
             self._gather(route, self._call(stage, f"end of loader {index}"), collector)
@@ -98,7 +97,7 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
             for dataloader_idx, outputs in enumerate(results):
                 hook(outputs, stage, dataloader_idx)
 
-    def _gather(self, route: Route, call: str, collector: MemoryCollector) -> Any:
+    def _gather(self, route: CommContext, call: str, collector: MemoryCollector) -> Any:
         if self.dst is not None and self.dst not in route.ranks:
             return None  # another tensor-parallel replica delivers
         produce = functools.partial(collector.hand_over, type(self).__name__)

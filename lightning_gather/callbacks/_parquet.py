@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lightning_gather.collectives._columns import Indices
-from lightning_gather.collectives._structure import Rows, take_apart
+from lightning_gather._tree import Indices, Rows, flatten_node
 
 _ROW_GROUP_BYTES = 2**22  # small, so that one is written while the next is fetched
 _REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
@@ -127,7 +126,7 @@ def _ragged(items: Sequence[Any]) -> pa.Array:
             return values
         slots = np.cumsum([item is not None for item in items]) - 1
         return values.take(pa.array(slots, mask=missing.to_numpy(zero_copy_only=False)))
-    branches = [take_apart(item) for item in items]
+    branches = [flatten_node(item) for item in items]
     if present and sum(bool(branch and branch.keys) for branch in branches) == len(present):
         rows = [
             dict(zip(b.keys, b.children, strict=True)) if b and b.keys else {} for b in branches

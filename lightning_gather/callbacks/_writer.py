@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_gather._comm import CommContext, Options, exchange, get_world_context
 from lightning_gather.callbacks._collecting import CollectingCallback, route_of
 from lightning_gather.callbacks._collector import Reading
 from lightning_gather.callbacks._final_write import write_file
@@ -19,8 +20,6 @@ from lightning_gather.callbacks._internals import keeps_predictions
 from lightning_gather.callbacks._npy import Npy
 from lightning_gather.callbacks._replacement import Replacement
 from lightning_gather.callbacks._spool import Spool
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route, world_route
 
 _REPORT_SECONDS = 3.0
 _WORTH_A_WARNING_BYTES = 2**27
@@ -98,7 +97,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
             self._warn_of_no_rows(self.path)
 
     def _open(
-        self, stage: str, trainer: Trainer, route: Route, readings: list[Reading]
+        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
     ) -> list[Spool]:
         self._has_started = True
         self._watches_memory = trainer.is_global_zero and keeps_predictions(trainer)
@@ -111,9 +110,13 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
             folder = self.path.parent  # the temporary folder is often small, or held in memory
         return [Spool(reading, self._format(), folder, len(readings)) for reading in readings]
 
-    def _deliver(self, stage: str, trainer: Trainer, route: Route, collectors: list[Spool]) -> None:
+    def _deliver(
+        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[Spool]
+    ) -> None:
         if route.size < trainer.world_size:
-            route = world_route()  # so that replicas, too, wait for the file and share its errors
+            route = (
+                get_world_context()
+            )  # so that replicas, too, wait for the file and share its errors
         paths, call = self._paths(len(collectors)), self._call(stage, "final write")
         targets: dict[pathlib.Path, Replacement] = {}
         with contextlib.ExitStack() as cleanup:

@@ -1,8 +1,15 @@
-"""Gathers of nested, uneven data. The only part of the package that communicates."""
+"""Gathers of nested, uneven data."""
 
+from lightning_gather import _errors
+from lightning_gather._errors import GatherMismatchError
+from lightning_gather._moved import keep_importable
+from lightning_gather._tree import Rows
 from lightning_gather.collectives._bucket import TensorBucket
-from lightning_gather.collectives._errors import GatherMismatchError
 from lightning_gather.collectives._gather import GatherLayer, all_gather, gather
-from lightning_gather.collectives._structure import Rows
+
+keep_importable(
+    f"{__name__}._errors",
+    **{cls.__name__: cls for cls in (GatherMismatchError, *_errors.PEER_ERRORS.values())},
+)
 
 __all__ = ["GatherLayer", "GatherMismatchError", "Rows", "TensorBucket", "all_gather", "gather"]

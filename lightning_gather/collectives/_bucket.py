@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._errors import GatherMismatchError, name_sources
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._internals import never_compiled
-from lightning_gather.collectives._routing import find_route
+from lightning_gather._comm import Options, exchange, get_context
+from lightning_gather._errors import GatherMismatchError, name_sources
+from lightning_gather._torch_internals import never_compiled
 
 
 class TensorBucket:
@@ -126,14 +125,12 @@ class TensorBucket:
             needed = torch.tensor([[each.numel() for each in self._targets]], device="cpu")
             return {"shards": [shard.reshape(-1) for shard in self._shards], "needed": needed}
 
-        route = find_route(group)
+        comm = get_context(group)
         call = f"TensorBucket.all_gather({len(self._shards)} tensors)"
-        gathered = exchange(route, call, contents, Options())
+        gathered = exchange(comm, call, contents, Options())
         joined, needed = gathered["shards"], gathered["needed"]
         for index, (whole, sizes) in enumerate(zip(joined, needed.T.tolist(), strict=True)):
-            if short := [
-                rank for rank, n in zip(route.ranks, sizes, strict=True) if n > len(whole)
-            ]:
+            if short := [rank for rank, n in zip(comm.ranks, sizes, strict=True) if n > len(whole)]:
                 raise GatherMismatchError(
                     f"TensorBucket.all_gather: the shards of tensor {index} hold {len(whole)} "
                     f"elements, too few for its write-back tensor on {name_sources(short)} "

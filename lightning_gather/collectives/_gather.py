@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lightning_gather._comm import Options, check_layout_options, exchange, get_context
+from lightning_gather._torch_internals import never_compiled
 from lightning_gather.collectives._equal_sizes import gather_equal_sizes
-from lightning_gather.collectives._exchange import Options, check_layout_options, exchange
-from lightning_gather.collectives._internals import never_compiled
-from lightning_gather.collectives._routing import find_route
 
 _SHAPE_HINT = "; pass concat=False to get one entry per rank"
 
@@ -57,7 +56,7 @@ def all_gather(
     if equal_sizes:
         check_layout_options(dim, chunk_bytes)
         return gather_equal_sizes(data, dim, concat, group, chunk_bytes)
-    options = Options(dim, concat, None, chunk_bytes, allow_pickle, True, "data", _SHAPE_HINT)
+    options = Options(dim, concat, None, chunk_bytes, None, allow_pickle, True, "data", _SHAPE_HINT)
     return _agree_then_send("all_gather", data, group, options)
 
 
@@ -80,7 +79,7 @@ def gather(
         >>> gather(torch.tensor([1, 2]))
         tensor([1, 2])
     """
-    options = Options(dim, concat, dst, chunk_bytes, allow_pickle, False, "data", _SHAPE_HINT)
+    options = Options(dim, concat, dst, chunk_bytes, None, allow_pickle, False, "data", _SHAPE_HINT)
     return _agree_then_send("gather", data, group, options)
 
 
@@ -110,12 +109,12 @@ class GatherLayer:
             return tensor
 
         options = Options(concat=False, differentiable=True, root="tensor")
-        return tuple(exchange(find_route(group), "GatherLayer", checked, options))
+        return tuple(exchange(get_context(group), "GatherLayer", checked, options))
 
 
 @never_compiled
 def _agree_then_send(name: str, data: Any, group: ProcessGroup | None, options: Options) -> Any:
-    return exchange(find_route(group), _describe(name, options), lambda: data, options)
+    return exchange(get_context(group), _describe(name, options), lambda: data, options)
 
 
 def _describe(name: str, options: Options) -> str:

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._agreement import short_name
-from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
+from lightning_gather._comm import CommContext, Options, exchange, short_name
+from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather.losses._share import Facts, Offer
 from lightning_gather.losses._tiles._interface import Logits, Side
 
@@ -24,7 +22,7 @@ _REPLICA_TOLERANCE = 1e-3
 class Batch:
     """The columns are the twins of all ranks' rows, in rank order, and then all negatives."""
 
-    route: Route
+    route: CommContext
     offer: Offer
     logits: Logits
     positives: Tensor | None  # each row's product with its partner, of all ranks
@@ -54,7 +52,7 @@ class Batch:
         )
 
 
-def gather_batch(route: Route, call: str, make_offer: Callable[[], Offer]) -> Batch:
+def gather_batch(route: CommContext, call: str, make_offer: Callable[[], Offer]) -> Batch:
     """Every rank must call this. All raise if ``make_offer`` fails on any."""
     offer, gathered, by_rank = _gather_offers(route, call, make_offer)
     _check_agreement(route, short_name(call), by_rank)
@@ -91,7 +89,7 @@ def gather_batch(route: Route, call: str, make_offer: Callable[[], Offer]) -> Ba
 
 
 def _gather_offers(
-    route: Route, call: str, make_offer: Callable[[], Offer]
+    route: CommContext, call: str, make_offer: Callable[[], Offer]
 ) -> tuple[Offer, dict[str, Any], list[Facts]]:
     if route.size == 1:
         offer = make_offer()
@@ -100,7 +98,7 @@ def _gather_offers(
     is_recording = torch.is_grad_enabled()
 
     def produce() -> dict[str, Any]:
-        with torch.set_grad_enabled(is_recording):  # the exchange turns that off
+        with torch.set_grad_enabled(is_recording):
             offers.append(make_offer())
         facts = torch.tensor([offers[0].facts], dtype=torch.float64, device="cpu")
         return offers[0].tensors() | {"facts": facts}
@@ -109,7 +107,7 @@ def _gather_offers(
     return offers[0], gathered, [Facts(*row) for row in gathered["facts"].tolist()]
 
 
-def _check_agreement(route: Route, call: str, by_rank: list[Facts]) -> None:
+def _check_agreement(route: CommContext, call: str, by_rank: list[Facts]) -> None:
     def differs(name: str, held: Iterable[tuple[int, str]]) -> GatherMismatchError:
         return GatherMismatchError(f"{call}: {name} is {contrast(held)}.")
 

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._internals import is_sharded, never_compiled
-from lightning_gather.collectives._precision import full_precision
-from lightning_gather.collectives._routing import find_route
-from lightning_gather.collectives._structure import (
+from lightning_gather._comm import Options, exchange, get_context
+from lightning_gather._precision import full_precision
+from lightning_gather._torch_internals import is_sharded, never_compiled
+from lightning_gather._tree import (
     PLAIN_TYPES,
     child_paths,
+    flatten_node,
     map_tensors,
-    put_together,
-    take_apart,
+    unflatten_node,
 )
 from lightning_gather.losses._replay import modules_behind, run_and_replay
 
@@ -66,7 +65,7 @@ def chunked_forward(
         return max(1, math.ceil(_count_rows(tensors) / chunk_size))
 
     if chunk_group is not None or any(map(_communicates, modules)):
-        counts = exchange(find_route(chunk_group), "chunked_forward", count_chunks, Options())
+        counts = exchange(get_context(chunk_group), "chunked_forward", count_chunks, Options())
         count = int(counts.max())
     else:
         count = count_chunks()
@@ -136,12 +135,12 @@ def _count_rows(tensors: Sequence[Tensor]) -> int:
 
 def _join(outputs: Sequence[Any], sizes: Sequence[int], path: str) -> Any:
     """The chunks' outputs as one. What has no rows must be the same in all, and counts once."""
-    first, branches = outputs[0], [take_apart(output) for output in outputs]
+    first, branches = outputs[0], [flatten_node(output) for output in outputs]
     if (branch := branches[0]) is not None:
         children = [other.children for other in branches if other and other.keys == branch.keys]
         if len(children) == len(outputs) and len(set(map(len, children))) == 1:
             parts = zip(zip(*children, strict=True), child_paths(path, branch), strict=True)
-            return put_together(branch, [_join(part, sizes, name) for part, name in parts])
+            return unflatten_node(branch, [_join(part, sizes, name) for part, name in parts])
     elif all(isinstance(output, Tensor) for output in outputs):
         shapes = [output.shape for output in outputs]
         if shapes == [(size, *first.shape[1:]) for size in sizes]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._precision import accumulation_dtype, unit_rows
+from lightning_gather._precision import accumulation_dtype, unit_rows
 from lightning_gather.losses._tiles._interface import Side
 from lightning_gather.losses._tiles._products import has_wide_products
 

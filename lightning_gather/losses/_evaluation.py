@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._precision import full_precision
-from lightning_gather.collectives._routing import find_route
+from lightning_gather._comm import get_context
+from lightning_gather._precision import full_precision
 from lightning_gather.losses._batch import Batch, gather_batch
 from lightning_gather.losses._graph import Outcome, attach_gradients
 from lightning_gather.losses._share import Offer, Settings, Share
@@ -29,7 +29,7 @@ def evaluate(
     agreed["normalize"] = bool(settings.normalize)
     call = f"{name}({', '.join(f'{key}={value}' for key, value in agreed.items())})"
     with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
-        batch = gather_batch(find_route(group), call, lambda: Offer(describe(), settings))
+        batch = gather_batch(get_context(group), call, lambda: Offer(describe(), settings))
     facts, inputs, columns = batch.anywhere, batch.offer.inputs, batch.logits.columns
     is_finite = batch.is_finite
     if is_finite and batch.size:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._internals import never_compiled
+from lightning_gather._torch_internals import never_compiled
 from lightning_gather.losses._batch import Batch
 from lightning_gather.losses._evaluation import evaluate
 from lightning_gather.losses._graph import Outcome

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._sums import sum_with_totals
-from lightning_gather.collectives._transport import reduce_everywhere, sum_to_owners
 from lightning_gather.losses._batch import Batch
 from lightning_gather.losses._graph import Outcome
 from lightning_gather.losses._tiles._interface import Pairs
@@ -64,12 +62,12 @@ class Gradients:
         if self._columns is not None and batch.anywhere.wants_columns:
             sizes = [int(facts.rows) * width for facts in batch.by_rank]
             flat = self._columns[: batch.size].view(-1)
-            for_columns, totals = sum_with_totals(route, flat, sizes, totals)
+            for_columns, totals = route.reduce_scatter_with_totals(flat, sizes, totals)
         else:
-            totals = reduce_everywhere(route, totals)
+            totals = route.all_reduce(totals)
         if self._columns is not None and self._for_negatives:
             sizes = [int(facts.negatives) * width for facts in batch.by_rank]
-            for_negatives = sum_to_owners(route, self._columns[batch.size :].view(-1), sizes)
+            for_negatives = route.reduce_scatter(self._columns[batch.size :].view(-1), sizes)
 
         # Only this rank holds the gradient of its vectors, and the average will divide it by the
         # number of ranks. A mirrored vector has the same gradient again as a column.

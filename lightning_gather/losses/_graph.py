@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._autograd import graph_anchor
+from lightning_gather._comm import graph_anchor
 
 
 class Outcome(NamedTuple):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._transport import reduce_everywhere
 from lightning_gather.losses._batch import LOG2_E, Batch
 from lightning_gather.losses._gradients import Gradients
 from lightning_gather.losses._graph import Outcome
@@ -107,7 +106,7 @@ def _log_sum_over_ranks(batch: Batch, log_shares: Tensor) -> Tensor:
         return log_shares
     shift: Tensor | float = 0.0
     if batch.logits.largest > _FLOAT64_SAFE_LOGIT:  # then it takes a second exchange
-        largest = reduce_everywhere(batch.route, log_shares, maximum=True)
+        largest = batch.route.all_reduce(log_shares, "max")
         shift = largest.double().nan_to_num(neginf=0.0)
-    sums = reduce_everywhere(batch.route, (log_shares.double() - shift).exp2_())
+    sums = batch.route.all_reduce((log_shares.double() - shift).exp2_())
     return (sums.log2() + shift).to(log_shares.dtype)

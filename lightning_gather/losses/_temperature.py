@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from lightning_gather.collectives._precision import accumulation_dtype
+from lightning_gather._precision import accumulation_dtype
 from lightning_gather.losses._inputs import check_positive
 from lightning_gather.losses._tiles._choice import Impl, check_impl
 

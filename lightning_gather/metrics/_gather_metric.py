@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from lightning_gather.collectives._columns import count_rows, first_of_each_id, select_rows
-from lightning_gather.collectives._structure import map_columns
+from lightning_gather._tree import first_of_each_id, map_columns, num_rows, take_rows
 from lightning_gather.metrics._joining import Joined
 from lightning_gather.metrics._lists import NestedListMetric
 from lightning_gather.metrics._syncing import NoDataError, call_name, no_data_message
@@ -84,11 +83,11 @@ class GatherMetric(NestedListMetric):
         rows = first_of_each_id(ids, f"{call}: {self.id_state}")
 
         def select(path: str, column: Any) -> Any:
-            if count_rows(column) != len(ids):
+            if num_rows(column) != len(ids):
                 raise ValueError(
-                    f"{call}: {path} has {count_rows(column)} rows but {self.id_state} has "
+                    f"{call}: {path} has {num_rows(column)} rows but {self.id_state} has "
                     f"{len(ids)}. With id_state, each gather state needs one row for each id."
                 )
-            return select_rows(column, rows)
+            return take_rows(column, rows)
 
         return map_columns(select, states, "")

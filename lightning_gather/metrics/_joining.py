@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
-from lightning_gather.collectives._structure import Rows
+from lightning_gather._comm import CommContext, Options, exchange
+from lightning_gather._errors import GatherMismatchError, contrast
+from lightning_gather._tree import Rows
 from lightning_gather.metrics._parcels import Parcel, State, open_parcel, pack_parcel
 from lightning_gather.metrics._reductions import Reduction, Share, reduce_state, shrink_state
 from lightning_gather.metrics._updates import SHAPE_HINT, bundle_rows, join_updates, unbundle_rows
@@ -32,7 +31,7 @@ class Joined(NamedTuple):
     """What one metric holds on all ranks together."""
 
     states: dict[str, Any]  # a gather state is None where no rank appended to it
-    route: Route
+    route: CommContext
     has_data: bool
 
 
@@ -45,7 +44,7 @@ class _Label(NamedTuple):
     weight: int = 0
 
 
-def join_metrics(route: Route, call: str, read: Callable[[], list[Local]]) -> list[Joined]:
+def join_metrics(route: CommContext, call: str, read: Callable[[], list[Local]]) -> list[Joined]:
     """Every rank of ``route`` must call this. No local state changes."""
     metrics: list[Local] = []
     own: list[State] = []
@@ -123,7 +122,7 @@ def _shrink_once(metrics: Sequence[Local]) -> list[State]:
     return states
 
 
-def _check_same_metrics(call: str, route: Route, labels: Sequence[Sequence[_Label]]) -> None:
+def _check_same_metrics(call: str, route: CommContext, labels: Sequence[Sequence[_Label]]) -> None:
     if all(each == labels[0] for each in labels):
         return
     for index in range(max(map(len, labels))):

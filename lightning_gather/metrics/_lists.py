@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gather.collectives._structure import map_leaves, map_tensors
+from lightning_gather._tree import map_tensors, tree_map
 from lightning_gather.metrics._syncing import JointSync, set_states
 
 # torchmetrics leaves these changed when `update` or `compute` raises inside `forward`.
@@ -134,7 +134,7 @@ class NestedListMetric(JointSync):
         for name, items in list_states(self).items():
             if name in self._gather_state_names or self.compute_on_cpu:
                 first = lengths.get(name, 0)
-                items[first:] = [map_leaves(self.__store, item, name) for item in items[first:]]
+                items[first:] = [tree_map(self.__store, item, name) for item in items[first:]]
 
     def __store(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

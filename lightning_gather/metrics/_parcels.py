@@ -8,10 +8,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._bytes import wrap_bytes
-from lightning_gather.collectives._packing import pack
-from lightning_gather.collectives._structure import Rows
-from lightning_gather.collectives._values import decode_values, encode_values
+from lightning_gather._tree import (
+    Rows,
+    are_alike,
+    decode_values,
+    encode_values,
+    holds_tensors,
+    pack,
+    wrap_bytes,
+)
 
 State: TypeAlias = Tensor | list[Any]
 # The layout as JSON, the lists that only the general packing can take, and the flat tensors.
@@ -90,16 +95,3 @@ def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
         else:
             states.append(states[content] if kind == "same" else list(nested[content]))
     return label, states
-
-
-def holds_tensors(items: Sequence[Any]) -> bool:
-    return all(issubclass(kind, Tensor) for kind in set(map(type, items)))
-
-
-def are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether they differ in the length of dim 0 at most."""
-    shapes = {tensor.shape for tensor in tensors}
-    return (
-        len({(len(shape), shape[1:]) for shape in shapes}) == 1
-        and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
-    )

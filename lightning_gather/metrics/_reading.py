@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gather.collectives._routing import ALONE, Route
+from lightning_gather._comm import LOCAL, CommContext
 from lightning_gather.metrics._joining import Local
 
 _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
 def read_local(
-    metric: Metric, path: str, route: Route, gather_names: Sequence[str], averaged_updates: int
+    metric: Metric,
+    path: str,
+    route: CommContext,
+    gather_names: Sequence[str],
+    averaged_updates: int,
 ) -> Local:
     """``averaged_updates`` is the number of updates when ``forward`` last merged the states."""
     cls, own = type(metric), vars(metric)
@@ -24,7 +28,7 @@ def read_local(
     reductions: dict[str, Any] = {
         name: reduction
         for name, reduction in metric._reductions.items()
-        if name not in gather_names and route is not ALONE
+        if name not in gather_names and route is not LOCAL
     }
     for name in (*reductions, *gather_names):
         if not isinstance(states[name], (Tensor, list, tuple)):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
-from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.collectives._precision import accumulation_dtype
+from lightning_gather._errors import GatherMismatchError, contrast
+from lightning_gather._precision import accumulation_dtype
 from lightning_gather.metrics._parcels import State, holds_tensors
 
 Reduction: TypeAlias = Callable[[Any], Any] | None

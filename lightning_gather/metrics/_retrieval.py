@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gather.collectives._columns import first_of_each_id
+from lightning_gather._tree import first_of_each_id
 from lightning_gather.metrics._ids import as_numbers, read_id_sets, read_ids
 from lightning_gather.metrics._measures import MEASURES, sum_measures
 from lightning_gather.metrics._scores import Scores

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import ModuleDict
 from torchmetrics import Metric
 
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import ALONE, find_route
+from lightning_gather._comm import LOCAL, Options, exchange, get_context
 from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._lists import list_states
 from lightning_gather.metrics._syncing import compute_gathers
@@ -39,7 +38,7 @@ class Scores(ModuleDict):
             and kept.lengths == lengths
             and all(map(operator.is_, kept.lists, lists))
         )
-        route = find_route(owner.process_group) if compute_gathers(owner) else ALONE
+        route = get_context(owner.process_group) if compute_gathers(owner) else LOCAL
         call = f"{type(owner).__name__}[key].compute"
         if not exchange(route, call, lambda: is_current, Options()).all() or kept is None:
             kept = self._kept = _Kept(owner.compute(), lists, lengths)

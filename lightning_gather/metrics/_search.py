@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._precision import accumulation_dtype, full_precision, unit_rows
+from lightning_gather._precision import accumulation_dtype, full_precision, unit_rows
 
 # Tiles are wide because picking the best of a row gets cheaper per score as the row grows.
 _TILE_COLUMNS = 2**15

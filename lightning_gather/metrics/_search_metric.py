@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._precision import accumulation_dtype
+from lightning_gather._comm import Options, exchange
+from lightning_gather._precision import accumulation_dtype
 from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._syncing import NoDataError, call_name
 

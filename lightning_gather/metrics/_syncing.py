@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from lightning_gather.collectives._routing import ALONE, Route, find_route
+from lightning_gather._comm import LOCAL, CommContext, get_context
 from lightning_gather.metrics._joining import Joined, Local, join_metrics
 from lightning_gather.metrics._reading import is_from_torchmetrics, read_local
 
@@ -31,7 +31,7 @@ class JointSync(Metric):
     # Class attributes, since `fuse_sync` gives this base to metrics that are already made.
     _gather_state_names: Sequence[str] = ()
     _jointly_fetched: Joined | None = None  # by the collection or wrapper that is computing
-    _synced_route = ALONE  # the ranks that hold the same joined states
+    _synced_route = LOCAL  # the ranks that hold the same joined states
     _synced_has_data = True
     _updates_at_merge = 0
 
@@ -60,7 +60,7 @@ class JointSync(Metric):
         if not (is_across_ranks or self._gather_state_names):
             return
         if joined is None:
-            route = find_route(process_group or self.process_group) if is_across_ranks else ALONE
+            route = get_context(process_group or self.process_group) if is_across_ranks else LOCAL
             (joined,) = join_metrics(route, call_name(self), lambda: [_read(self, "", route)])
         states = self._finish_joined_states(joined)
         if joined.has_data and is_across_ranks and not is_from_torchmetrics(type(self)):
@@ -183,7 +183,7 @@ def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[No
     try:
         for group, members in by_group.items():
             if any(metric._computed is None for metric in members.values()):
-                _fetch(find_route(group), call, members)
+                _fetch(get_context(group), call, members)
         yield
     finally:
         for members in by_group.values():
@@ -191,7 +191,7 @@ def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[No
                 vars(metric).pop("_jointly_fetched", None)
 
 
-def _fetch(route: Route, call: str, members: Mapping[str, JointSync]) -> None:
+def _fetch(route: CommContext, call: str, members: Mapping[str, JointSync]) -> None:
     def read() -> list[Local]:
         return [_read(metric, path, route) for path, metric in members.items()]
 
@@ -199,7 +199,7 @@ def _fetch(route: Route, call: str, members: Mapping[str, JointSync]) -> None:
         vars(metric).update(_jointly_fetched=joined, _computed=None)
 
 
-def _read(metric: JointSync, path: str, route: Route) -> Local:
+def _read(metric: JointSync, path: str, route: CommContext) -> Local:
     return read_local(metric, path, route, metric._gather_state_names, metric._updates_at_merge)
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_gather._comm import CommContext
 from lightning_gather._empty_ranks import empty_ranks_kept_in_step
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._internals import is_sharded
-from lightning_gather.collectives._routing import Route
+from lightning_gather._torch_internals import is_sharded
 from lightning_gather.strategies._internals import RunningLoop, evaluation_loaders_changed
 from lightning_gather.strategies._pacing import Pacer
 from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
@@ -21,7 +20,7 @@ from lightning_gather.strategies._stand_ins import effects_dropped
 class ExactEvaluation:
     """``warned`` holds the warnings that were already given, and outlives this object."""
 
-    def __init__(self, trainer: Trainer, route: Route, warned: set[str]) -> None:
+    def __init__(self, trainer: Trainer, route: CommContext, warned: set[str]) -> None:
         self.in_stand_in_step = False
         self._trainer, self._route = trainer, route
         self._warned = warned
@@ -73,8 +72,8 @@ class ExactEvaluation:
     def _warn_of_stand_ins(self, loop: RunningLoop, real_steps: list[int | None]) -> None:
         pairs = zip(loop.loaders, real_steps, strict=True)
         has_stand_in = any(real is not None and real < len(loader) for loader, real in pairs)
-        by_rank = agree(self._route, "the start of a loop", b"stand-in" if has_stand_in else b"")
-        if any(by_rank.statements) and self._trainer.is_global_zero:
+        by_rank = self._route.handshake("the start of a loop", has_stand_in)
+        if any(by_rank) and self._trainer.is_global_zero:
             cause = "takes dataloader_iter" if loop.step_fetches else "combines several loaders"
             self._warn(
                 f"cannot drop a repeated sample from a step that {cause}. Use a batch size of at "

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from lightning_gather.collectives._internals import never_compiled
-from lightning_gather.collectives._routing import ALONE, find_route, install_route
+from lightning_gather._comm import LOCAL, get_context, make_context, use_context
+from lightning_gather._torch_internals import never_compiled
 from lightning_gather.metrics import fuse_sync
 from lightning_gather.strategies._evaluation import ExactEvaluation
 from lightning_gather.strategies._internals import group_timeout
@@ -68,15 +68,13 @@ class GatherStrategyMixin(_Host):
             self._data_parallel_group = mesh["data_parallel"].get_group()
             along = mesh.mesh.movedim(mesh.mesh_dim_names.index("data_parallel"), -1)
             peer_sets = along.reshape(-1, along.shape[-1]).tolist()
-        self._installed.callback(
-            install_route(
-                self._data_parallel_group, self.root_device, group_timeout(self), peer_sets
-            )
-        )
+        group, timeout = self._data_parallel_group, group_timeout(self)
+        made = make_context(group, self.root_device, timeout, peer_sets)
+        self._installed.enter_context(use_context(self._installed.enter_context(made)))
 
     def setup(self, trainer: Trainer) -> None:
         self._fuse(*metric_owners(trainer))
-        route = find_route()
+        route = get_context()
         if self.exact_eval and route.size > 1:
             self._evaluation = ExactEvaluation(trainer, route, self._warned)
             self._installed.enter_context(self._evaluation.installed())
@@ -129,11 +127,11 @@ class GatherStrategyMixin(_Host):
         Every rank must call this, and all raise if a shape or dtype differs. With ``sync_grads``
         the backward pass sums over ranks and hands each rank its own entry.
         """
-        route = find_route(group)
-        if route is ALONE:  # no process group
+        route = get_context(group)
+        if route is LOCAL:  # no process group
             return super().all_gather(tensor, group, sync_grads)
         if route.size == self.world_size:  # Lightning passes the world where the user passed None
-            route = find_route()
+            route = get_context()
         return gather_and_stack(route, tensor, sync_grads)
 
     def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:

@@ -4,10 +4,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._errors import GatherMismatchError
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
+from lightning_gather._comm import CommContext, Options, exchange
+from lightning_gather._errors import GatherMismatchError
 from lightning_gather.strategies._internals import Step
 
 _END = "the end of dataloader"
@@ -28,7 +26,7 @@ class Pacer:
 
     def __init__(
         self,
-        route: Route,
+        route: CommContext,
         stand_in: Callable[[], AbstractContextManager[None]],
         is_model_sharded: bool,
     ) -> None:
@@ -51,12 +49,12 @@ class Pacer:
                 yield from self._take(step, real is not None and step.batch_idx >= real)
                 step = next(steps, None)
             self._may_be_uneven = False
-            agree(self._route, f"{_END} {index}")
+            self._route.handshake(f"{_END} {index}")
 
     def announce(self, call: str) -> None:
         """Make sure that all ranks are still stepping, before a collective that cannot tell."""
         if self._may_be_uneven:
-            agree(self._route, call)
+            self._route.handshake(call)
 
     def _take(self, step: Step, is_stand_in: bool) -> Iterator[Step]:
         if self._is_model_sharded:
@@ -73,10 +71,10 @@ class Pacer:
         Only a step tells a rank which keys are logged, and DDP syncs its buffers in the first.
         """
         call = f"the start of dataloader {index}"
-        has_batch = agree(self._route, call, b"" if own is None else b"batch").statements
+        has_batch = self._route.handshake(call, own is not None)
         if all(has_batch) or not any(has_batch):
             return None
-        lender = has_batch.index(b"batch")
+        lender = has_batch.index(True)
         lent: Any = own.batch if own is not None and self._route.rank == lender else None
         options = Options(concat=False, allow_pickle=True, root="batch")
         batch = exchange(self._route, call, lambda: lent, options)[lender]

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._errors import GatherMismatchError, contrast
-from lightning_gather.collectives._exchange import Options, exchange
-from lightning_gather.collectives._routing import Route
+from lightning_gather._comm import CommContext, Options, exchange
+from lightning_gather._errors import GatherMismatchError, contrast
 
 _CALL = "self.all_gather"
 
 
-def gather_and_stack(route: Route, tensor: Tensor, sync_grads: bool) -> Tensor:
+def gather_and_stack(route: CommContext, tensor: Tensor, sync_grads: bool) -> Tensor:
     """Every rank's ``tensor`` along a new first dimension. Every rank must call this."""
     options = Options(concat=False, differentiable=sync_grads, root="data")
     call = f"{_CALL}(sync_grads=True)" if sync_grads else _CALL

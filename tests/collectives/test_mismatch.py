@@ -4,8 +4,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import GatherLayer, GatherMismatchError, Rows, all_gather, gather
-from lightning_gather.collectives._agreement import agree
-from lightning_gather.collectives._routing import find_route
+from lightning_gather._comm._groups import get_context
 from tests.checks import error_of, the_same_error
 
 
@@ -84,7 +83,9 @@ def test_data_that_one_rank_cannot_pack(ranks):
 
 
 def fail_on_one_rank(failure):
-    return error_of(agree, find_route(), "call", failure=failure if dist.get_rank() == 1 else None)
+    return error_of(
+        get_context().handshake, "call", failure=failure if dist.get_rank() == 1 else None
+    )
 
 
 @pytest.mark.parametrize(

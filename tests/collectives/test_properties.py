@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import Rows, all_gather, gather
-from lightning_gather.collectives import _frames, _fused, _pairwise
+from lightning_gather._comm import _fused, _headers, _pairwise
 from tests.checks import algorithms_of, assert_same
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -100,7 +100,7 @@ def check_seeds(seeds, backend):
         # Small limits, so that small data takes each of the algorithms.
         with (
             algorithms_of(backend),
-            mock.patch.object(_frames, "frame_bytes", return_value=choose([512, 8192])),
+            mock.patch.object(_headers, "header_bytes", return_value=choose([512, 8192])),
             mock.patch.object(_fused, "_FREE_PADDING_BYTES", choose([0, 2**20])),
             mock.patch.multiple(
                 _pairwise,

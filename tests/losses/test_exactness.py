@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import losses
-from lightning_gather.collectives import _sums
+from lightning_gather._comm import _sums
 from tests.checks import assert_close
 from tests.losses.cases import (
     LOSSES,

@@ -11,7 +11,7 @@ def never():
     return False
 
 
-ALONE = {"distributed_available_fn": never}  # makes a metric the one-process oracle on a rank
+LOCAL = {"distributed_available_fn": never}  # makes a metric the one-process oracle on a rank
 
 
 def feed(metric, batches):

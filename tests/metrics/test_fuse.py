@@ -18,7 +18,7 @@ from torchmetrics.wrappers import MetricTracker, MinMaxMetric, MultioutputWrappe
 
 from lightning_gather.metrics import fuse_sync
 from tests.checks import assert_close, assert_same, recorded_calls
-from tests.metrics.feeding import ALONE, counted, feed, own
+from tests.metrics.feeding import LOCAL, counted, feed, own
 
 SCORES = torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
 BATCHES = [(row, torch.tensor([0, 1, 1, 0, 1, 0])) for row in SCORES]
@@ -41,7 +41,7 @@ def family(**options):
 
 
 def compute_family():
-    expected = feed(family(**ALONE), BATCHES).compute()
+    expected = feed(family(**LOCAL), BATCHES).compute()
     fresh, twice, inside_out = (fuse_sync(family()), family(), family())
     for module in list(twice.modules()):
         fuse_sync(module)
@@ -94,7 +94,7 @@ def compute_two_thresholds():
     batches = [BATCHES[0], (torch.tensor([0.9]), torch.tensor([1])), BATCHES[1]]
     mine = own(batches, (1, 0, 2))
     assert_close(
-        feed(fuse_sync(make()), mine).compute(), feed(make(**ALONE), batches).compute(), 1e-6
+        feed(fuse_sync(make()), mine).compute(), feed(make(**LOCAL), batches).compute(), 1e-6
     )
 
 
@@ -144,7 +144,7 @@ def compute_with_own_settings():
         "local": SumMetric(sync_on_compute=False),
         "function": SumMetric(dist_sync_fn=doubled),
         "method": OwnSync(),
-        "never": SumMetric(**ALONE),
+        "never": SumMetric(**LOCAL),
     }
     collection = fuse_sync(MetricCollection(members))
     collection.update(rank + 1.0)

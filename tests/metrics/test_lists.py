@@ -71,7 +71,7 @@ def test_manual_sync_and_reset():
 def test_a_logged_step_does_not_revisit_earlier_ones(cls, on_cpu):
     metric, visits, lists = cls(compute_on_cpu=on_cpu), [], []
     for step in range(6):
-        with mock.patch.object(_lists, "map_leaves", wraps=_lists.map_leaves) as walk:
+        with mock.patch.object(_lists, "tree_map", wraps=_lists.tree_map) as walk:
             metric(**batch(step))
             metric.to("cpu")  # as `self.log` does
         visits.append(walk.call_count)

@@ -11,7 +11,7 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 from lightning_gather.metrics import GatherMetric, fuse_sync
 from lightning_gather.metrics._syncing import JointSync
 from tests.checks import assert_close, assert_same
-from tests.metrics.feeding import ALONE, feed, own
+from tests.metrics.feeding import LOCAL, feed, own
 
 
 class Ratio(Metric):
@@ -32,7 +32,7 @@ class Ratio(Metric):
 
 def average():
     batches = [(torch.arange(size) + 3.0 * size,) for size in (1, 2, 3, 4)]
-    expected = feed(Ratio(**ALONE), batches).compute()
+    expected = feed(Ratio(**LOCAL), batches).compute()
     metric = fuse_sync(Ratio())
     for step in (metric.update, metric, metric.update):  # sums, means over updates, sums again
         for batch in own(batches):

@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
+from lightning_gather._comm._groups import get_context
 from lightning_gather.callbacks import GatherOutputs
-from lightning_gather.collectives._routing import find_route
 from lightning_gather.strategies import GatherStrategyMixin
 from tests.checks import error_of, the_same_error
 from tests.strategies.models import GatherModelParallel, Judge, Judging, evaluate, stream
@@ -130,7 +130,7 @@ def run_with_fabric():
     strategy, rank = GatherFabricDDP(), dist.get_rank()
     fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=3, plugins=LiveRanks())
     fabric.launch()
-    assert find_route().header_channel.group is not dist.group.WORLD
+    assert get_context().header_channel.group is not dist.group.WORLD
     model = torch.nn.ModuleDict({"layer": torch.nn.Linear(1, 1), "seen": Judge().seen})
     fabric.setup(model)
     if rank != 1:
@@ -140,7 +140,7 @@ def run_with_fabric():
     error = error_of(fabric.all_gather, torch.ones(rank + 1))
     seen = model["seen"].compute().tolist()
     strategy.teardown()
-    assert find_route().header_channel.group is dist.group.WORLD
+    assert get_context().header_channel.group is dist.group.WORLD
     return seen, own.grad.tolist(), type(error)
 
 

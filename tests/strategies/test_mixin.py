@@ -11,7 +11,7 @@ from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
-from lightning_gather.collectives._routing import find_route
+from lightning_gather._comm._groups import get_context
 from lightning_gather.losses import CLIPLoss
 from lightning_gather.strategies import GatherDDPStrategy
 from tests.checks import assert_close, assert_same, error_of, the_same_error
@@ -21,9 +21,9 @@ from tests.trainers import make_trainer
 
 class RouteProbe(Judge):
     def test_step(self, batch, batch_idx, dataloader_idx=0):
-        group = find_route().header_channel.group
+        group = get_context().header_channel.group
         assert group is not dist.group.WORLD
-        assert find_route(dist.group.WORLD) is find_route()
+        assert get_context(dist.group.WORLD) is get_context()
         self.timeout = group._get_backend(torch.device("cpu")).options._timeout
         super().test_step(batch, batch_idx)
         if batch[0] >= 9:
@@ -42,7 +42,7 @@ def run_repeatedly():
     assert isinstance(error_of(trainer.test, model, DataLoader([9, 10], 2)), ZeroDivisionError)
     assert dist.get_pg_count() == groups + 3
     assert len(dist.distributed_c10d._world.pg_map) == live
-    assert find_route().header_channel.group is dist.group.WORLD
+    assert get_context().header_channel.group is dist.group.WORLD
     assert not trainer.strategy.in_stand_in_step
     loop = trainer.test_loop
     for changed in (trainer._data_connector, trainer.progress_bar_callback, loop, loop._results):

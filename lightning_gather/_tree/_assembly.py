@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._bytes import as_bytes, pour
-from lightning_gather.collectives._leaves import array_bytes, array_dtype, decode_text
-from lightning_gather.collectives._packing import Node, pack
-from lightning_gather.collectives._plan import Naming, Output, Plan, make_plan
-from lightning_gather.collectives._structure import Branch, put_together
+from lightning_gather._tree._bytes import as_bytes, pour
+from lightning_gather._tree._leaves import array_bytes, array_dtype, decode_text
+from lightning_gather._tree._nodes import Branch, unflatten_node
+from lightning_gather._tree._plan import Output, Plan
+from lightning_gather._tree._schema import Node
 
 
 class Assembly:
@@ -47,29 +47,12 @@ class Assembly:
 
     def _build(self, node: Node, allow_pickle: bool) -> Any:
         if isinstance(node, Branch):
-            return put_together(node, [self._build(child, allow_pickle) for child in node.children])
+            return unflatten_node(
+                node, [self._build(child, allow_pickle) for child in node.children]
+            )
         if node is None:
             return None
         return _finish_leaf(self.plan.outputs[node], self.buffers[node], allow_pickle)
-
-
-def join(items: Sequence[Any], *, call: str, root: str, noun: str, shape_hint: str = "") -> Any:
-    """Join local values along dim 0 as a gather joins ranks, detached. None if there are none.
-
-    Tensors on several devices of one type land on the device of the first.
-    """
-    packed = [pack(item, root) for item in items]
-    naming = Naming(call, root, noun, range(len(items)), shape_hint)
-    plan = make_plan([schema for schema, _ in packed], 0, True, naming)
-
-    def device_of(output: Output) -> torch.device:
-        first = output.parts[0]
-        return packed[first.source][1][first.position].device
-
-    assembly = Assembly(plan, device_of)
-    for source, (_, blocks) in enumerate(packed):
-        assembly.fill(source, blocks)
-    return assembly.finish()
 
 
 def _allocate_tensor(output: Output, device: torch.device) -> tuple[Any, Sequence[Tensor]]:

@@ -7,15 +7,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives import _fused, _pairwise
-from lightning_gather.collectives._bytes import in_chunks
-from lightning_gather.collectives._routing import Channel, Route
+from lightning_gather._comm import _fused, _pairwise
+from lightning_gather._comm._channels import Channel, PendingSum, ReduceOp, Topology
+from lightning_gather._tree import in_chunks
 
 
 class _Algorithms(Protocol):
     """What the functions of these names below need of a backend, on the channel's device."""
 
-    def gather_frames(self, channel: Channel, own: bytearray) -> bytes: ...
+    def gather_headers(self, channel: Channel, own: bytearray) -> bytes: ...
 
     def exchange_blocks(
         self,
@@ -26,9 +26,11 @@ class _Algorithms(Protocol):
         is_chunk: bool,
     ) -> None: ...
 
-    def sum_to_owners(self, channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor: ...
+    def reduce_scatter(
+        self, channel: Channel, flat: Tensor, sizes: Sequence[int], async_op: bool
+    ) -> PendingSum: ...
 
-    def reduce_everywhere(self, channel: Channel, flat: Tensor, maximum: bool) -> Tensor: ...
+    def all_reduce(self, channel: Channel, flat: Tensor, op: ReduceOp) -> Tensor: ...
 
 
 def _algorithms(channel: Channel) -> _Algorithms:
@@ -49,9 +51,9 @@ def communicating(call: str) -> Iterator[None]:
         ) from error
 
 
-def gather_frames(channel: Channel, own: bytearray) -> bytes:
+def gather_headers(channel: Channel, own: bytearray) -> bytes:
     """Every rank's ``own``, which has one size on all, end to end."""
-    return _algorithms(channel).gather_frames(channel, own)
+    return _algorithms(channel).gather_headers(channel, own)
 
 
 def exchange_blocks(
@@ -74,23 +76,26 @@ def exchange_blocks(
         exchange(channel, source_chunk, sink_chunks, dst, True)
 
 
-def sum_to_owners(route: Route, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+def reduce_scatter(
+    comm: Topology, flat: Tensor, sizes: Sequence[int], async_op: bool = False
+) -> PendingSum:
     """Sum ``flat`` over the ranks, and give each its own stretch, of ``sizes[rank]`` elements."""
-    if route.size == 1 or not any(sizes):
-        return flat
+    if comm.size == 1 or not any(sizes):
+        return PendingSum(None, lambda: flat)
     if flat.is_complex():  # NCCL sums only real numbers
         reals = torch.view_as_real(flat.resolve_conj()).reshape(-1)
-        total = sum_to_owners(route, reals, [2 * size for size in sizes])
-        return torch.complex(total[0::2], total[1::2])
-    channel = route.channel_for(flat.device.type)
-    staged = flat.to(channel.device).contiguous()
-    return _algorithms(channel).sum_to_owners(channel, staged, sizes).to(flat.device)
+        pending = reduce_scatter(comm, reals, [2 * size for size in sizes], async_op)
+        return pending.then(lambda total: torch.complex(total[0::2], total[1::2]))
+    channel = comm.channel_for(flat.device.type)
+    staged, device = flat.to(channel.device).contiguous(), flat.device
+    pending = _algorithms(channel).reduce_scatter(channel, staged, sizes, async_op)
+    return pending.then(lambda total: total.to(device))
 
 
-def reduce_everywhere(route: Route, flat: Tensor, *, maximum: bool = False) -> Tensor:
-    """The sum, or the maximum, of ``flat`` over the ranks. All get the same bits."""
-    if route.size == 1:
+def all_reduce(comm: Topology, flat: Tensor, op: ReduceOp = "sum") -> Tensor:
+    """``flat`` reduced over the ranks. All get the same bits."""
+    if comm.size == 1:
         return flat
-    channel = route.channel_for(flat.device.type)
+    channel = comm.channel_for(flat.device.type)
     staged = flat.to(channel.device).contiguous()
-    return _algorithms(channel).reduce_everywhere(channel, staged, maximum).to(flat.device)
+    return _algorithms(channel).all_reduce(channel, staged, op).to(flat.device)

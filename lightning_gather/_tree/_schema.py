@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from lightning_gather.collectives._leaves import Leaf, encode_leaf
-from lightning_gather.collectives._structure import (
+from lightning_gather._tree._leaves import Leaf, encode_leaf
+from lightning_gather._tree._nodes import (
     Branch,
     check_depth,
     child_paths,
+    flatten_node,
     name_class,
-    take_apart,
 )
-from lightning_gather.collectives._values import decode_values, encode_values
+from lightning_gather._tree._values import decode_values, encode_values
 
 MAX_VALUES = 2**24
 _COUNT_ALL_AT = 2**14
@@ -67,7 +67,7 @@ class _Packer:
         check_count(self._visited, self._data, self._root)
         if value is None:
             return None
-        branch = take_apart(value)
+        branch = flatten_node(value)
         if branch is None:
             leaf, block = _encode_at(path, value, self._allow_pickle)
             self.leaves.append(leaf)
@@ -115,7 +115,7 @@ def _check_keys(branch: Branch, path: str) -> None:
 
 def _count_values(value: Any, path: str, known: dict[int, int], depth: int) -> int:
     if id(value) not in known:
-        branch = take_apart(value)
+        branch = flatten_node(value)
         if branch is None:
             return 1
         check_depth(depth, path)

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gather.collectives import _fused
-from lightning_gather.collectives._bytes import count_bytes, fuse, is_flat_on, unfuse, wrap_bytes
-from lightning_gather.collectives._routing import Channel
+from lightning_gather._comm import _fused
+from lightning_gather._comm._channels import Channel, PendingSum, ReduceOp
+from lightning_gather._tree import count_bytes, fuse, is_flat_on, unfuse, wrap_bytes
 
 # Up to this many bytes sent, one all-to-all beats a message to each peer, for all its copies.
 _ONE_CALL_BYTES = 2**21
@@ -21,6 +21,7 @@ _GATHERED_SUM_BYTES = 2**19
 _ONE_STEP_RANKS = 16
 _DOUBLING_TAG = 0x4C470000  # away from the tags of the user's own sends
 _FIRST_BLOCK_TAG = _DOUBLING_TAG + 1
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
 
 
 class _Mailbox:
@@ -39,7 +40,7 @@ class _Mailbox:
 _idle_mailboxes: dict[int, _Mailbox] = {}
 
 
-def gather_frames(channel: Channel, own: bytearray) -> bytes:
+def gather_headers(channel: Channel, own: bytearray) -> bytes:
     if len(channel.ranks) > _ONE_STEP_RANKS:
         return _gather_by_doubling(channel, wrap_bytes(own)).numpy().tobytes()
     copies = own * len(channel.ranks)
@@ -47,9 +48,9 @@ def gather_frames(channel: Channel, own: bytearray) -> bytes:
     mailbox = _idle_mailboxes.pop(len(copies), None) or _Mailbox(len(copies))
     mailbox.sent_bytes[:] = copies
     dist.all_to_all_single(mailbox.received, mailbox.sent, group=channel.group)
-    frames = bytes(mailbox.received_bytes)
+    headers = bytes(mailbox.received_bytes)
     _idle_mailboxes[len(copies)] = mailbox
-    return frames
+    return headers
 
 
 def exchange_blocks(
@@ -67,19 +68,22 @@ def exchange_blocks(
     return _exchange_messages(channel, sources, sinks, dst, is_chunk)
 
 
-def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+def reduce_scatter(
+    channel: Channel, flat: Tensor, sizes: Sequence[int], async_op: bool
+) -> PendingSum:
     """gloo's reduce-scatter would send as much as an all-reduce."""
     size, own = len(sizes), sizes[channel.rank]
-    shares = flat.new_empty(size, own)
-    dist.all_to_all_single(shares.view(-1), flat, [own] * size, list(sizes), group=channel.group)
-    return shares.sum(0)
+    terms = flat.new_empty(size, own)
+    work = dist.all_to_all_single(
+        terms.view(-1), flat, [own] * size, list(sizes), channel.group, async_op
+    )
+    return PendingSum(work, lambda: terms.sum(0))
 
 
-def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
+def all_reduce(channel: Channel, flat: Tensor, op: ReduceOp) -> Tensor:
     if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
-        return _fused.reduce_everywhere(channel, flat, maximum)
-    every = _gather_equal(channel, flat)
-    return every.amax(0) if maximum else every.sum(0)
+        return _fused.all_reduce(channel, flat, op)
+    return _REDUCTIONS[op](_gather_equal(channel, flat), 0)
 
 
 def _exchange_in_one_call(

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import GatherMismatchError, all_gather, gather
-from lightning_gather.collectives import _exchange, _frames
+from lightning_gather._comm import _gather, _headers
 from tests.checks import error_of, the_same_error
 
 
@@ -25,7 +25,7 @@ def gather_beside_a_dying_rank(moment):
     if dies and moment == "header":
         die()
     if dies and moment == "payload":
-        mock.patch.object(_exchange, "exchange_blocks", die).start()
+        mock.patch.object(_gather, "exchange_blocks", die).start()
     if moment != "backward":
         return error_of(all_gather, own)
     total = all_gather(own).sum()
@@ -46,7 +46,7 @@ def test_a_killed_rank(ranks, moment, call):
 def gather_beside_an_absent_rank(one_step_ranks):
     dist.barrier()
     group = dist.new_group(timeout=timedelta(seconds=1.5))
-    with mock.patch("lightning_gather.collectives._pairwise._ONE_STEP_RANKS", one_step_ranks):
+    with mock.patch("lightning_gather._comm._pairwise._ONE_STEP_RANKS", one_step_ranks):
         error = error_of(gather, 1, group=group) if dist.get_rank() < 2 else None
     dist.barrier()
     dist.destroy_process_group(group)
@@ -69,7 +69,7 @@ def damage(frame, used, generator):
 
 
 def read(frame):
-    decoded = _frames.decode_frame(memoryview(frame))
+    decoded = _headers.decode_header(memoryview(frame))
     assert decoded.body is not None, "the rank would allocate for a note that never comes"
     return decoded.split(decoded.body)
 
@@ -78,21 +78,21 @@ def test_the_decoder_refuses_every_damaged_frame():
     generator = random.Random(0)
     for _ in range(5000):
         note, payload = (generator.randbytes(generator.randrange(200)) for _ in range(2))
-        frame = _frames.encode_frame(generator.getrandbits(40), note, payload, 512)
+        frame = _headers.encode_header(generator.getrandbits(40), note, payload, 512)
         assert read(frame) == (note, payload)
-        used = 512 - _frames.room_for_payload(note, 512) + len(payload)
+        used = 512 - _headers.room_for_payload(note, 512) + len(payload)
         for bad in (damage(frame, used, generator), generator.randbytes(512), frame[:20]):
             with pytest.raises(ValueError, match=r"damaged|does not begin"):
                 read(bad)
 
 
 def gather_with_damaged_headers():
-    generator, encode = random.Random(0), _frames.encode_frame
+    generator, encode = random.Random(0), _headers.encode_header
 
     def encode_badly(*args):
         return damage(encode(*args), 100, generator) if dist.get_rank() == 2 else encode(*args)
 
-    with mock.patch.object(_frames, "encode_frame", encode_badly):
+    with mock.patch.object(_headers, "encode_header", encode_badly):
         errors = [error_of(all_gather, torch.ones(3)) for _ in range(30)]
     assert all_gather(1).tolist() == [1, 1, 1]
     return errors

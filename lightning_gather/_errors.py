@@ -11,6 +11,8 @@ class GatherMismatchError(RuntimeError):
     Every rank raises it with the same message, and the process group works afterwards.
     """
 
+    calls: tuple[str, ...] = ()  # by rank, if the fault is that the ranks were in different calls
+
 
 class _PeerValueError(GatherMismatchError, ValueError):
     """Some ranks passed a bad value."""

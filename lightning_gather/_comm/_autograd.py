@@ -6,26 +6,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather.collectives._agreement import agree, short_name
-from lightning_gather.collectives._assembly import Assembly
-from lightning_gather.collectives._plan import Output
-from lightning_gather.collectives._precision import accumulation_dtype
-from lightning_gather.collectives._routing import Route
-from lightning_gather.collectives._sums import sum_pieces
-from lightning_gather.collectives._transport import communicating, reduce_everywhere
+from lightning_gather._comm._channels import Topology
+from lightning_gather._comm._handshake import exchange_metadata, short_name
+from lightning_gather._comm._sums import sum_pieces
+from lightning_gather._comm._transport import all_reduce, communicating
+from lightning_gather._precision import accumulation_dtype
+from lightning_gather._tree import Assembly, Output
 
 
 class _Record(NamedTuple):
-    route: Route
+    comm: Topology
     call: str
     outputs: list[Output]
     chunk_bytes: int | None
 
 
 def attach_backward(
-    route: Route,
+    comm: Topology,
     call: str,
-    ticket: int,
+    sequence_number: int,
     assembly: Assembly,
     blocks: Sequence[Tensor],
     chunk_bytes: int | None,
@@ -35,9 +34,9 @@ def attach_backward(
     indices = [index for index, output in enumerate(outputs) if output.leaf.requires_grad]
     if not indices:
         return
-    # The ticket tells apart two gathers whose backward passes the ranks reach in different orders.
-    call = f"{call}.backward(of call {ticket})"
-    record = _Record(route, call, [outputs[index] for index in indices], chunk_bytes)
+    # The number tells apart two gathers whose backward passes the ranks reach in different orders.
+    call = f"{call}.backward(of call {sequence_number})"
+    record = _Record(comm, call, [outputs[index] for index in indices], chunk_bytes)
     results = [assembly.buffers[index] for index in indices]
     attached = _Gathered.apply(record, results, graph_anchor(), *blocks)
     for index, result in zip(indices, attached, strict=True):
@@ -86,18 +85,18 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *blocks: Tensor | None) -> tuple[Tensor | None, ...]:
-        route, call, outputs, _ = ctx.record
-        agree(route, f"{call} twice")
+        comm, call, outputs, _ = ctx.record
+        exchange_metadata(comm, f"{call} twice")
         results = []
         # As a sum of zeros and each rank's rows, which is simple, and second derivatives are rare.
         with torch.no_grad(), communicating(short_name(call)):
             for output, (shape, dtype, device) in zip(outputs, ctx.formats, strict=True):
                 whole = torch.zeros(shape, dtype=accumulation_dtype(dtype), device=device)
                 for part, piece in zip(output.parts, _by_part(output, whole), strict=True):
-                    block = blocks[part.position] if part.source == route.rank else None
+                    block = blocks[part.position] if part.source == comm.rank else None
                     if block is not None and piece.numel():
                         piece.copy_(block.to_dense())
-                results.append(reduce_everywhere(route, whole.view(-1)).view(shape).to(dtype))
+                results.append(all_reduce(comm, whole.view(-1)).view(shape).to(dtype))
         return None, None, None, *_Gathered.apply(ctx.record, results, graph_anchor(), *blocks)
 
 
@@ -105,18 +104,18 @@ def _sum_gradients(
     record: _Record, own: list[Tensor | None], gradients: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Fill in ``own``, which has a place for the gradient of each of this rank's blocks."""
-    route, call, outputs, chunk_bytes = record
-    agree(route, call)
-    pieces: list[list[Tensor]] = [[] for _ in route.ranks]
+    comm, call, outputs, chunk_bytes = record
+    exchange_metadata(comm, call)
+    pieces: list[list[Tensor]] = [[] for _ in comm.ranks]
     positions = []
     for output, gradient in zip(outputs, gradients, strict=True):
         for part, piece in zip(output.parts, _by_part(output, gradient), strict=True):
             if part.leaf.requires_grad and piece.numel():
                 pieces[part.source].append(piece)
-                if part.source == route.rank:
+                if part.source == comm.rank:
                     positions.append(part.position)
     with communicating(short_name(call)):
-        totals = sum_pieces(route, pieces, chunk_bytes)
+        totals = sum_pieces(comm, pieces, chunk_bytes)
     for position, total in zip(positions, totals, strict=True):
         own[position] = total
     return own

@@ -50,7 +50,7 @@ class Branch(NamedTuple):
 _seen_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
-def take_apart(value: Any) -> Branch | None:
+def flatten_node(value: Any) -> Branch | None:
     """Open a container. Return None for a leaf, which a column of plain values also is."""
     if value is None or isinstance(value, Tensor):
         return None
@@ -75,7 +75,7 @@ def take_apart(value: Any) -> Branch | None:
     return None
 
 
-def put_together(branch: Branch, children: list[Any]) -> Any:
+def unflatten_node(branch: Branch, children: list[Any]) -> Any:
     """Make a container like ``branch`` that holds ``children``."""
     if branch.keys is None:
         return {"list": list, "tuple": tuple, "Rows": Rows}[branch.kind](children)
@@ -116,33 +116,33 @@ def check_depth(depth: int, path: str) -> None:
 
 def map_columns(change: Callable[[str, Any], Any], data: Any, path: str, depth: int = 0) -> Any:
     """Copy the structure of ``data`` with ``change(path, value)`` for each leaf and ``Rows``."""
-    branch = take_apart(data)
+    branch = flatten_node(data)
     if branch is None or branch.kind == "Rows":
         return None if data is None else change(path, data)
     check_depth(depth, path)
     children = zip(branch.children, child_paths(path, branch), strict=True)
-    return put_together(branch, [map_columns(change, *child, depth + 1) for child in children])
+    return unflatten_node(branch, [map_columns(change, *child, depth + 1) for child in children])
 
 
-def map_leaves(change: Callable[[Any], Any], data: Any, path: str, depth: int = 0) -> Any:
+def tree_map(change: Callable[[Any], Any], data: Any, path: str, depth: int = 0) -> Any:
     """Copy the structure of ``data`` with ``change(value)`` for each leaf, inside ``Rows`` too."""
 
     def visit(path: str, value: Any) -> Any:
         if not isinstance(value, Rows):
             return change(value)
         check_depth(depth, path)
-        return Rows(map_leaves(change, item, path, depth + 1) for item in value)
+        return Rows(tree_map(change, item, path, depth + 1) for item in value)
 
     return map_columns(visit, data, path, depth)
 
 
 def map_tensors(change: Callable[[Tensor], Any], data: Any, path: str = "data") -> Any:
-    """As ``map_leaves``, with every leaf that is no tensor left as it is."""
-    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, data, path)
+    """As ``tree_map``, with every leaf that is no tensor left as it is."""
+    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, data, path)
 
 
 def name_class(cls: type | str) -> str:
-    """The name to send. From now on ``put_together`` finds the class by it, even a local one."""
+    """The name to send. From now on ``unflatten_node`` finds the class by it, even a local one."""
     if isinstance(cls, str):
         return cls
     # With the fields, since classes that are made at run time often share a name.

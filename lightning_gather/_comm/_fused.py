@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gather.collectives._bytes import (
+from lightning_gather._comm._channels import Channel, PendingSum, ReduceOp
+from lightning_gather._tree import (
     ALIGNMENT,
     as_one,
     count_bytes,
@@ -16,13 +17,12 @@ from lightning_gather.collectives._bytes import (
     unfuse,
     wrap_bytes,
 )
-from lightning_gather.collectives._routing import Channel
 
 # About what a link carries in the time that one more collective takes to start.
 _FREE_PADDING_BYTES = 2**20
 
 
-def gather_frames(channel: Channel, own: bytearray) -> bytes:
+def gather_headers(channel: Channel, own: bytearray) -> bytes:
     return _gather_equal(channel, wrap_bytes(own).to(channel.device)).cpu().numpy().tobytes()
 
 
@@ -44,24 +44,27 @@ def exchange_blocks(
         _broadcast_in_turn(channel, own, sinks, sizes)
 
 
-def sum_to_owners(channel: Channel, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+def reduce_scatter(
+    channel: Channel, flat: Tensor, sizes: Sequence[int], async_op: bool
+) -> PendingSum:
     own, width = sizes[channel.rank], max(sizes)
     if not _is_worth_padding([size * flat.itemsize for size in sizes]):
-        start = sum(sizes[: channel.rank])
-        return reduce_everywhere(channel, flat, False)[start : start + own].clone()
+        start, whole = sum(sizes[: channel.rank]), flat.clone()
+        work = dist.all_reduce(whole, dist.ReduceOp.SUM, channel.group, async_op)
+        return PendingSum(work, lambda: whole[start : start + own].clone())
     if min(sizes) < width:
         gaps = [width - size for size in sizes]
         padding = flat.new_zeros(sum(gaps)).split_with_sizes(gaps)
         stretches = zip(flat.split_with_sizes(list(sizes)), padding, strict=True)
         flat = torch.cat([piece for pair in stretches for piece in pair])
     total = flat.new_empty(width)
-    _reduce_scatter(total, flat, group=channel.group)
-    return total[:own]
+    work = _reduce_scatter(total, flat, group=channel.group, async_op=async_op)
+    return PendingSum(work, lambda: total[:own])
 
 
-def reduce_everywhere(channel: Channel, flat: Tensor, maximum: bool) -> Tensor:
+def all_reduce(channel: Channel, flat: Tensor, op: ReduceOp) -> Tensor:
     total = flat.clone()
-    dist.all_reduce(total, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, channel.group)
+    dist.all_reduce(total, getattr(dist.ReduceOp, op.upper()), channel.group)
     return total
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg, multi_threaded_pg
 
 from lightning_gather import all_gather, gather
-from lightning_gather.collectives import _agreement, _frames, _pairwise, _routing
+from lightning_gather._comm import _groups, _handshake, _headers, _pairwise
 from lightning_gather.losses import clip_loss, info_nce_loss
 from tests.checks import TensorMemory, assert_close, assert_same, own_rows, recorded_calls
 from tests.ranks import GROUP_TIMEOUT
@@ -108,14 +108,14 @@ def test_a_loss_on_1024_ranks(fake_world):
 
 def test_a_loss_with_every_option_still_fits_its_header_on_1024_ranks(fake_world):
     a, ids = torch.randn(2, 8).bfloat16(), torch.arange(2)
-    with mock.patch.object(_agreement, "exchange_blocks") as fetch_long_notes:
+    with mock.patch.object(_handshake, "exchange_blocks") as fetch_long_notes:
         info_nce_loss(a, a, 10.0, negatives=a, ids=ids, negative_ids=ids)
     fetch_long_notes.assert_not_called()
 
 
 def test_the_gloo_header_takes_ten_steps_on_1024_ranks(fake_world):
-    channel = _routing.find_route().header_channel
+    channel = _groups.get_context().header_channel
     with recorded_calls() as calls:
-        _pairwise.gather_frames(channel, bytearray(_frames.frame_bytes(FAKES)))
+        _pairwise.gather_headers(channel, bytearray(_headers.header_bytes(FAKES)))
     assert calls == ["isend"] * int(math.log2(FAKES))
     assert sum(call.nbytes for call in calls) < 2**20

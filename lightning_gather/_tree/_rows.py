@@ -10,14 +10,14 @@ from torch import Tensor
 Indices = NDArray[np.intp]
 
 
-def count_rows(column: Any) -> int | None:
+def num_rows(column: Any) -> int | None:
     """None for a value that has no rows, such as a number or a string."""
     if isinstance(column, Tensor | np.ndarray):
         return len(column) if column.ndim else None
     return len(column) if isinstance(column, list | tuple) else None
 
 
-def select_rows(column: Any, rows: Indices) -> Any:
+def take_rows(column: Any, rows: Indices) -> Any:
     if isinstance(column, np.ndarray):
         return column[rows]
     if not isinstance(column, Tensor):

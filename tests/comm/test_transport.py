@@ -1,5 +1,6 @@
 """What the algorithms cost: the calls that they make and the memory that they stage."""
 
+import contextlib
 import gc
 import tracemalloc
 import weakref
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_gather import all_gather, gather
-from lightning_gather.collectives import _routing
+from lightning_gather._comm import _groups
 from tests.checks import TensorMemory, algorithms_of, assert_close, recorded_calls
 
 MIB = 2**20
@@ -143,11 +144,13 @@ def test_nccl_pads_only_where_that_is_cheap(ranks, mebibytes, forward, backward)
 
 
 def gather_in_a_later_world():
+    never_closed = contextlib.ExitStack()
     for installs in (True, False):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         if installs:
-            _routing.install_route(None, torch.device("cpu"), None)
-        is_own_world = _routing.find_route().host.group is dist.group.WORLD
+            comm = never_closed.enter_context(_groups.make_context(None, torch.device("cpu"), None))
+            never_closed.enter_context(_groups.use_context(comm))
+        is_own_world = _groups.get_context().host.group is dist.group.WORLD
         dist.destroy_process_group()
     return is_own_world
 
@@ -161,7 +164,7 @@ def route_of(backends):
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
 
     group = dist.new_group(backend=backends)
-    route = _routing.find_route(group)
+    route = _groups.get_context(group)
     channels = route.header_channel, route.channel_for("cpu"), route.channel_for("cuda")
     dist.destroy_process_group(group)
     return [(channel.pairwise, str(channel.device)) for channel in channels]

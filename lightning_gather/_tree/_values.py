@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gather.collectives._structure import PLAIN_TYPES
+from lightning_gather._tree._nodes import PLAIN_TYPES
 
 _JSON_TYPES = frozenset({str, int, float, bool, type(None)})
 

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_gather.collectives._bytes import wrap_bytes
-from lightning_gather.collectives._values import decode_values, encode_values
+from lightning_gather._tree._bytes import wrap_bytes
+from lightning_gather._tree._values import decode_values, encode_values
 
 NUMBER_DTYPES = ("bool", "int64", "float64", "complex128")  # each holds the ones before it
 

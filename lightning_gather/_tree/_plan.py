@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from lightning_gather.collectives._errors import GatherMismatchError, contrast, shorten
-from lightning_gather.collectives._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_bytes
-from lightning_gather.collectives._packing import Node, Schema
-from lightning_gather.collectives._structure import Branch, child_paths
+from lightning_gather._errors import GatherMismatchError, contrast, shorten
+from lightning_gather._tree._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_bytes
+from lightning_gather._tree._nodes import Branch, child_paths
+from lightning_gather._tree._schema import Node, Schema
 
 _KIND_NAMES = {
     "array": "a numpy array",

@@ -1,0 +1,74 @@
+"""Which process group and which device carry which data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+ReduceOp: TypeAlias = Literal["sum", "min", "max"]
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """A process group, and the device that its buffers live on."""
+
+    group: ProcessGroup
+    device: torch.device
+    rank: int  # within the group
+    ranks: tuple[int, ...]  # the members' global ranks
+    # The one choice of algorithm. gloo is fastest with messages between pairs of ranks; other
+    # backends get collectives over one fused buffer.
+    pairwise: bool
+
+
+class PendingSum(NamedTuple):
+    """A reduction that may still be under way on a channel."""
+
+    work: Any  # torch's handle, or None
+    result: Callable[[], Tensor]
+
+    def wait(self) -> Tensor:
+        """On an accelerator only the stream waits, not the host."""
+        if self.work is not None:
+            self.work.wait()
+        return self.result()
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> "PendingSum":
+        return PendingSum(self.work, lambda: change(self.result()))
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The ranks of a call and the channels among them. One rank needs no channel."""
+
+    rank: int = 0  # within `ranks`
+    ranks: tuple[int, ...] = (0,)  # global
+    host: Channel | None = None
+    accelerator: Channel | None = None
+    group: ProcessGroup | None = None  # the one by which users name these ranks
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def header_channel(self) -> Channel:
+        """Where each call begins, whatever its data."""
+        channel = self.host or self.accelerator
+        assert channel is not None
+        return channel
+
+    def channel_for(self, device_type: str) -> Channel:
+        """Data is staged through the channel's device when it has no channel of its own."""
+        if self.accelerator is not None and self.accelerator.device.type == device_type:
+            return self.accelerator
+        return self.header_channel
+
+    def device_for(self, device_type: str) -> torch.device:
+        """This rank's own device of a type."""
+        if self.accelerator is not None and self.accelerator.device.type == device_type:
+            return self.accelerator.device
+        return torch.device(device_type)

@@ -1,0 +1,33 @@
+"""What the strategy tells the collectives and the losses about the step that is running."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class StepState:
+    # This rank has no batch left and repeats one, so that its peers' collectives find a partner.
+    # The public collectives and the losses then take none of its rows.
+    is_stand_in: bool = False
+    # What exact training multiplies this rank's loss by. It is final before the backward pass.
+    loss_weight: float = 1.0
+
+
+# Not a context variable: a checkpoint replays its forward pass on autograd's thread.
+_steps = [StepState()]
+
+
+def current_step() -> StepState:
+    return _steps[-1]
+
+
+@contextlib.contextmanager
+def use_step(step: StepState) -> Iterator[StepState]:
+    """Enter this around a step, its hooks and its backward pass. It nests."""
+    _steps.append(step)
+    try:
+        yield step
+    finally:
+        # By identity, since a loop that an exception cut short may leave its step late.
+        del _steps[max(index for index, each in enumerate(_steps) if each is step)]

@@ -1,0 +1,90 @@
+"""Nested data: how to walk it, describe it, and join it along its rows. It knows of no ranks.
+
+``pack``, ``make_plan``, ``Assembly`` and the functions on bytes are the steps of a join, which
+``_comm`` takes one by one in order to send the data in between.
+"""
+
+from lightning_gather._tree._assembly import Assembly
+from lightning_gather._tree._bytes import (
+    ALIGNMENT,
+    as_bytes,
+    as_one,
+    count_bytes,
+    fuse,
+    in_chunks,
+    is_flat_on,
+    unfuse,
+    wrap_bytes,
+)
+from lightning_gather._tree._concat import are_alike, can_concatenate, holds_tensors, tree_concat
+from lightning_gather._tree._leaves import (
+    Leaf,
+    array_bytes,
+    block_bytes,
+    check_dense,
+    describe_single,
+    is_plain_array,
+)
+from lightning_gather._tree._nodes import (
+    MAX_DEPTH,
+    PLAIN_TYPES,
+    Rows,
+    check_depth,
+    child_paths,
+    flatten_node,
+    map_columns,
+    map_tensors,
+    tree_map,
+    unflatten_node,
+)
+from lightning_gather._tree._plan import Naming, Output, Plan, make_plan
+from lightning_gather._tree._rows import Indices, first_of_each_id, num_rows, take_rows
+from lightning_gather._tree._schema import check_count, decode_schema, encode_schema, pack
+from lightning_gather._tree._values import decode_values, encode_values
+
+__all__ = [
+    "ALIGNMENT",
+    "MAX_DEPTH",
+    "PLAIN_TYPES",
+    "Assembly",
+    "Indices",
+    "Leaf",
+    "Naming",
+    "Output",
+    "Plan",
+    "Rows",
+    "are_alike",
+    "array_bytes",
+    "as_bytes",
+    "as_one",
+    "block_bytes",
+    "can_concatenate",
+    "check_count",
+    "check_dense",
+    "check_depth",
+    "child_paths",
+    "count_bytes",
+    "decode_schema",
+    "decode_values",
+    "describe_single",
+    "encode_schema",
+    "encode_values",
+    "first_of_each_id",
+    "flatten_node",
+    "fuse",
+    "holds_tensors",
+    "in_chunks",
+    "is_flat_on",
+    "is_plain_array",
+    "make_plan",
+    "map_columns",
+    "map_tensors",
+    "num_rows",
+    "pack",
+    "take_rows",
+    "tree_concat",
+    "tree_map",
+    "unflatten_node",
+    "unfuse",
+    "wrap_bytes",
+]

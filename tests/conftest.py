@@ -1,12 +1,24 @@
 import pytest
 import torch
 
+from tests import simulator
+from tests.accelerator.pool import DevicePool
 from tests.ranks import RankPool
 
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
     pool = RankPool(tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """Ranks on the simulated accelerator."""
+    if not simulator.IS_SUPPORTED:
+        pytest.skip(simulator.NEEDS)
+    pool = DevicePool(tmp_path_factory.mktemp("simulated"), simulator.NAME)
     yield pool
     pool.close()
 

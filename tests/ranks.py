@@ -24,11 +24,11 @@ class RankPool:
     """Runs a module-level function on every rank and returns the results by rank.
 
     The processes live as long as their tasks succeed. A change of world size or backend costs a
-    new process group, not new processes.
+    new process group, not new processes. ``join`` is the function that makes a rank's group.
     """
 
-    def __init__(self, folder, size=3):
-        self._folder, self._size = folder, size
+    def __init__(self, folder, size=3, join=None):
+        self._folder, self._size, self._join = folder, size, join or _join
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(_PRELOADED)
         self._workers = []
@@ -51,7 +51,7 @@ class RankPool:
             self._stores += 1
             store = f"file://{self._folder}/store{self._stores}"
             self._setting = setting = world, world_backend
-            self._call(len(self._workers), lambda rank: (_join, (rank, *setting, store), {}))
+            self._call(len(self._workers), lambda rank: (self._join, (rank, *setting, store), {}))
         results = self._call(world, lambda rank: (task, args, kwargs), dying)
         if dying is not None:
             self.close()

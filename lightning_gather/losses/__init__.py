@@ -1,6 +1,5 @@
 """Contrastive losses over the batch of all ranks, in memory that grows linearly with it."""
 
-from lightning_gather.losses._chunking import chunked_forward
 from lightning_gather.losses._functional import (
     clip_loss,
     info_nce_loss,
@@ -8,6 +7,7 @@ from lightning_gather.losses._functional import (
     siglip_loss,
     supcon_loss,
 )
+from lightning_gather.losses._grad_cache import chunked_forward
 from lightning_gather.losses._modules import (
     CLIPLoss,
     InfoNCELoss,

@@ -1,4 +1,4 @@
-"""GradCache: an encoder's output for a whole batch, in the memory of one chunk."""
+"""The entry point: it splits the inputs, runs the encoder on each chunk and joins the outputs."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import Options, exchange, get_context
+from lightning_gather._comm import LOCAL, get_context
 from lightning_gather._precision import full_precision
 from lightning_gather._torch_internals import is_sharded, never_compiled
 from lightning_gather._tree import (
@@ -21,7 +21,7 @@ from lightning_gather._tree import (
     map_tensors,
     unflatten_node,
 )
-from lightning_gather.losses._replay import modules_behind, run_and_replay
+from lightning_gather.losses._grad_cache._replay import modules_behind, run_and_replay
 
 Output = TypeVar("Output")
 
@@ -58,18 +58,15 @@ def chunked_forward(
     """
     modules = modules_behind(encoder)
     tensors: list[Tensor] = []
-
-    def count_chunks() -> int:
+    must_agree = chunk_group is not None or any(map(_communicates, modules))
+    comm = get_context(chunk_group) if must_agree else LOCAL
+    with comm.preparing("chunked_forward"):
         _check_arguments(encoder, chunk_size, kwargs)
         map_tensors(tensors.append, (args, kwargs))
-        return max(1, math.ceil(_count_rows(tensors) / chunk_size))
-
-    if chunk_group is not None or any(map(_communicates, modules)):
-        counts = exchange(get_context(chunk_group), "chunked_forward", count_chunks, Options())
-        count = int(counts.max())
-    else:
-        count = count_chunks()
-    rows = _count_rows(tensors)
+        rows = _count_rows(tensors)
+    count = max(1, math.ceil(rows / chunk_size))
+    if must_agree:
+        count = max(comm.handshake("chunked_forward", count))
     size = chunk_size if count == math.ceil(rows / chunk_size) else math.ceil(rows / count)
     sizes = [max(0, min(size, rows - index * size)) for index in range(count)]
     by_tensor = [x.split(sizes) if x.shape[:1] == (rows,) else [x] * count for x in tensors]

@@ -1,16 +1,19 @@
 """The callback that gathers what the steps return."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_gather._comm import CommContext, Options, exchange
-from lightning_gather.callbacks._collecting import CollectingCallback
-from lightning_gather.callbacks._collector import Reading
-from lightning_gather.callbacks._in_memory import SHAPE_HINT, MemoryCollector, put_in_order
+from lightning_gather._comm import CommContext
+from lightning_gather.callbacks._collecting._callback import CollectingCallback
+from lightning_gather.callbacks._collecting._collector import Selection
+from lightning_gather.callbacks._collecting._in_memory import (
+    SHAPE_HINT,
+    MemoryCollector,
+    put_in_order,
+)
 
 _STAGES = ["train", "validate", "test", "predict"]
 _STAGED_BYTES = 2**26
@@ -78,17 +81,17 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
         _ = trainer.callback_metrics
 
     def _open(
-        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
+        self, stage: str, trainer: Trainer, comm: CommContext, selections: list[Selection]
     ) -> list[MemoryCollector]:
         if not trainer.sanity_checking:
             self._results.pop(stage, None)
-        return [MemoryCollector(reading) for reading in readings]
+        return [MemoryCollector(selection) for selection in selections]
 
     def _deliver(
-        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[MemoryCollector]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[MemoryCollector]
     ) -> None:
         results = [
-            self._gather(route, self._call(stage, f"end of loader {index}"), collector)
+            self._gather(comm, self._call(stage, f"end of loader {index}"), collector)
             for index, collector in enumerate(collectors)
         ]
         if not trainer.sanity_checking:
@@ -97,20 +100,22 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
             for dataloader_idx, outputs in enumerate(results):
                 hook(outputs, stage, dataloader_idx)
 
-    def _gather(self, route: CommContext, call: str, collector: MemoryCollector) -> Any:
-        if self.dst is not None and self.dst not in route.ranks:
+    def _gather(self, comm: CommContext, call: str, collector: MemoryCollector) -> Any:
+        if self.dst is not None and self.dst not in comm.ranks:
             return None  # another tensor-parallel replica delivers
-        produce = functools.partial(collector.hand_over, type(self).__name__)
         # With NCCL alone the outputs travel through the GPU, which may not hold them all.
-        chunk_bytes = _STAGED_BYTES if route.host is None else None
-        options = Options(dst=self.dst, chunk_bytes=chunk_bytes, shape_hint=SHAPE_HINT)
+        chunk_bytes = _STAGED_BYTES if comm.host is None else None
         with torch.inference_mode(False):  # so that the outputs are ordinary tensors
-            gathered = exchange(route, call, produce, options)
+            with comm.preparing(call):
+                own = collector.hand_over(type(self).__name__)
+            gathered = comm.all_gather(
+                call, own, dst=self.dst, chunk_bytes=chunk_bytes, shape_hint=SHAPE_HINT
+            )
             if gathered is None:
                 return None
-            outputs, doubt = put_in_order(gathered, route.size)
-        if doubt and (self.dst is not None or route.rank == 0):
-            self._warn(doubt)
+            outputs, order_warning = put_in_order(gathered, comm.size)
+        if order_warning and (self.dst is not None or comm.rank == 0):
+            self._warn(order_warning)
         return outputs
 
     def _call(self, stage: str, moment: str) -> str:

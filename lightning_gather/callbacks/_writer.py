@@ -1,7 +1,6 @@
 """The callback that writes the predictions of all ranks to one file."""
 
 import contextlib
-import functools
 import os
 import pathlib
 import sys
@@ -11,15 +10,15 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_gather._comm import CommContext, Options, exchange, get_world_context
-from lightning_gather.callbacks._collecting import CollectingCallback, route_of
-from lightning_gather.callbacks._collector import Reading
-from lightning_gather.callbacks._final_write import write_file
-from lightning_gather.callbacks._formats import Format
+from lightning_gather._comm import CommContext, get_world_context
+from lightning_gather.callbacks._collecting._callback import CollectingCallback, context_of
+from lightning_gather.callbacks._collecting._collector import Selection
+from lightning_gather.callbacks._files._atomic import AtomicFile
+from lightning_gather.callbacks._files._final_write import write_file
+from lightning_gather.callbacks._files._formats import Format
+from lightning_gather.callbacks._files._npy import Npy
+from lightning_gather.callbacks._files._spool import Spool
 from lightning_gather.callbacks._internals import keeps_predictions
-from lightning_gather.callbacks._npy import Npy
-from lightning_gather.callbacks._replacement import Replacement
-from lightning_gather.callbacks._spool import Spool
 
 _REPORT_SECONDS = 3.0
 _WORTH_A_WARNING_BYTES = 2**27
@@ -63,14 +62,11 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check now, so that even a fit that precedes the prediction is not lost to a typo."""
-
-        def check() -> None:
-            self._format()
-            self._check_paths(trainer, [self.path])
-
         super().setup(trainer, pl_module, stage)
         self._has_started = False
-        exchange(route_of(trainer), self._call(stage, "setup"), check, Options())
+        with context_of(trainer).raise_together(self._call(stage, "setup")):
+            self._format()
+            self._check_paths(trainer, [self.path])
 
     def on_predict_batch_end(
         self,
@@ -97,57 +93,52 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
             self._warn_of_no_rows(self.path)
 
     def _open(
-        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
+        self, stage: str, trainer: Trainer, comm: CommContext, selections: list[Selection]
     ) -> list[Spool]:
         self._has_started = True
         self._watches_memory = trainer.is_global_zero and keeps_predictions(trainer)
-        self._is_replica = 0 not in route.ranks
-        self._check_paths(trainer, self._paths(len(readings)))
+        self._is_replica = 0 not in comm.ranks
+        self._check_paths(trainer, self._paths(len(selections)))
         folder = self.scratch_dir
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
         elif os.access(self.path.parent, os.W_OK):
             folder = self.path.parent  # the temporary folder is often small, or held in memory
-        return [Spool(reading, self._format(), folder, len(readings)) for reading in readings]
+        return [
+            Spool(selection, self._format(), folder, len(selections)) for selection in selections
+        ]
 
     def _deliver(
-        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[Spool]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[Spool]
     ) -> None:
-        if route.size < trainer.world_size:
-            route = (
-                get_world_context()
-            )  # so that replicas, too, wait for the file and share its errors
+        if comm.size < trainer.world_size:
+            comm = get_world_context()  # so that replicas wait for the file and share its errors
         paths, call = self._paths(len(collectors)), self._call(stage, "final write")
-        targets: dict[pathlib.Path, Replacement] = {}
         with contextlib.ExitStack() as cleanup:
-
-            def open_target(path: pathlib.Path) -> Replacement:
-                targets[path] = cleanup.enter_context(Replacement(path))
-                return targets[path]
-
-            def commit() -> None:
-                for target in targets.values():
-                    target.commit()
-
+            with comm.preparing(call):
+                own_paths = paths if trainer.is_global_zero else []
+                targets = {path: cleanup.enter_context(AtomicFile(path)) for path in own_paths}
             written = {}
             for path, spool in zip(paths, collectors, strict=True):
                 report = self._reporter(trainer.lightning_module, path)
-                opener = functools.partial(open_target, path)
-                written[path] = write_file(route, call, spool, opener, report)
+                written[path] = write_file(comm, call, spool, targets.get(path), report)
                 spool.close()
             # Last, so that a failure in any file leaves all earlier ones as they were.
-            exchange(route, call, commit, Options())
+            with comm.raise_together(call):
+                for path, target in targets.items():
+                    if written[path].has_rows:
+                        target.commit()
         for path in paths if trainer.is_global_zero else ():
             if not written[path].has_rows:
                 self._warn_of_no_rows(path)
-            elif doubt := written[path].doubt:
-                self._warn(doubt)
+            elif order_warning := written[path].order_warning:
+                self._warn(order_warning)
 
     def _format(self) -> Format:
         if self.path.suffix.lower() == ".npy":
             return Npy()
         try:
-            from lightning_gather.callbacks._parquet import Parquet
+            from lightning_gather.callbacks._files._parquet import Parquet
         except ImportError as error:
             raise ImportError(
                 f'A .parquet file needs pyarrow: pip install "lightning-gather[parquet]". {error}'
@@ -162,7 +153,7 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
     def _check_paths(self, trainer: Trainer, paths: list[pathlib.Path]) -> None:
         for path in paths if trainer.is_global_zero else ():
             try:
-                with Replacement(path):
+                with AtomicFile(path):
                     pass
             except OSError as error:
                 raise OSError(error.errno, f"Cannot write {path}: {error.strerror}.") from error

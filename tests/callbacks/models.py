@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather import Rows
-from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter, _collecting
+from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
+from lightning_gather.callbacks._collecting import _callback
 from tests.trainers import make_trainer, sharding_warnings
 
 
@@ -47,7 +48,7 @@ class Reporter(L.LightningModule):
 
 def early_checks():
     """The ranks meet after steps 1, 8, 16, ..., so that a test needs few."""
-    return mock.patch.object(_collecting, "_FIRST_LATE_CHECK", 8)
+    return mock.patch.object(_callback, "_FIRST_LATE_CHECK", 8)
 
 
 def loader(size, batch_size=2, **options):

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_gather.callbacks import GatherPredictionWriter, _final_write
+from lightning_gather.callbacks import GatherPredictionWriter
+from lightning_gather.callbacks._files import _final_write
 from tests.callbacks.models import Reporter, early_checks, loader, read, write
 from tests.checks import error_of, the_same_error
 from tests.trainers import make_trainer
@@ -56,7 +57,7 @@ def write_without_pyarrow_on_rank_two(folder):
     with contextlib.ExitStack() as stack:
         if dist.get_rank() == 2:
             stack.enter_context(mock.patch.dict(sys.modules, pyarrow=None))
-            sys.modules.pop("lightning_gather.callbacks._parquet", None)
+            sys.modules.pop("lightning_gather.callbacks._files._parquet", None)
         write(folder / "a.npy", loader(7), keys="id")
         return error_of(write, folder / "a.parquet", loader(7), report=never)
 

@@ -7,7 +7,7 @@ import secrets
 import shutil
 
 
-class Replacement:
+class AtomicFile:
     """Leaving its context without ``commit`` leaves no trace, and an earlier file as it was."""
 
     def __init__(self, path: pathlib.Path) -> None:
@@ -20,7 +20,7 @@ class Replacement:
         with contextlib.suppress(OSError):  # there may be no earlier file, or no modes
             shutil.copymode(path, self._partial)
 
-    def __enter__(self) -> "Replacement":
+    def __enter__(self) -> "AtomicFile":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -9,10 +9,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_gather._comm import LOCAL, CommContext, get_context
+from lightning_gather._comm import LOCAL, CommContext, current_step, get_context
 from lightning_gather._empty_ranks import empty_ranks_kept_in_step
 from lightning_gather._loaders import Shard, find_shard, find_unbatched_shard
-from lightning_gather.callbacks._collector import Collector, Reading
+from lightning_gather.callbacks._collecting._collector import Collector, Selection
 from lightning_gather.callbacks._internals import own_draw, running_loaders
 
 _Collector = TypeVar("_Collector", bound=Collector)
@@ -24,7 +24,7 @@ _SHUFFLED_APART = (
 
 
 class _Epoch(NamedTuple):
-    route: CommContext
+    comm: CommContext
     collectors: list[Any]  # by loader
     sure_steps: list[int]  # by loader, how many steps every rank is sure to take
 
@@ -41,6 +41,8 @@ def _hook(method: Callable[..., None], stage: str) -> Any:
 
 class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     """Between an epoch's start and end, it communicates only at steps that every rank reaches."""
+
+    handles_stand_ins = True  # so the strategy lets these hooks run in a stand-in step
 
     def __init__(
         self, stages: Sequence[str], keys: str | Sequence[str] | None, id_key: str | None
@@ -69,39 +71,41 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
 
     @abc.abstractmethod
     def _open(
-        self, stage: str, trainer: Trainer, route: CommContext, readings: list[Reading]
+        self, stage: str, trainer: Trainer, comm: CommContext, selections: list[Selection]
     ) -> list[_Collector]:
-        """An epoch starts: make a collector for each reading. Every rank raises any error."""
+        """An epoch starts: make a collector for each selection. Every rank raises any error."""
 
     @abc.abstractmethod
     def _deliver(
-        self, stage: str, trainer: Trainer, route: CommContext, collectors: list[_Collector]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[_Collector]
     ) -> None:
         """The epoch is over. Every rank calls this."""
 
     def _start(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(stage)
-        route, loaders = route_of(trainer), running_loaders(trainer)
-        readings = [Reading(_common_shard(group), self.keys, self.id_key) for group, _ in loaders]
+        comm, loaders = context_of(trainer), running_loaders(trainer)
+        selections = [
+            Selection(_common_shard(group), self.keys, self.id_key) for group, _ in loaders
+        ]
         own_steps = [
             # A stream, or anything else with an __iter__ of its own, may end before its length.
             int(min(most, len(shard.batch_sizes)))
             if shard and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
             else int(stage == "train")
-            for (shard, _, _), (group, most) in zip(readings, loaders, strict=True)
+            for (shard, _, _), (group, most) in zip(selections, loaders, strict=True)
         ]
         collectors, failure = [], None
         try:
-            collectors = self._open(stage, trainer, route, readings)
+            collectors = self._open(stage, trainer, comm, selections)
         except Exception as error:
             failure = error
         call = self._call(stage, f"start of {len(loaders)} loaders")
         draws = [own_draw(loader) for group, _ in loaders for loader in group]
-        agreed = route.handshake(call, [own_steps, draws], failure)
+        agreed = comm.handshake(call, [own_steps, draws], failure)
         steps_by_rank, draws_by_rank = zip(*agreed, strict=True)
         sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
-        self._epochs[stage] = _Epoch(route, collectors, sure_steps)
-        if stage != "train" and route.rank == 0 and any(each != draws for each in draws_by_rank):
+        self._epochs[stage] = _Epoch(comm, collectors, sure_steps)
+        if stage != "train" and comm.rank == 0 and any(each != draws for each in draws_by_rank):
             self._warn(_SHUFFLED_APART)
 
     def _collect(
@@ -116,20 +120,20 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     ) -> None:
         if stage not in self._epochs:  # training that resumes in mid-epoch has no start
             self._start(stage, trainer, pl_module)
-        route, collectors, sure_steps = self._epochs[stage]
+        comm, collectors, sure_steps = self._epochs[stage]
         collector: Collector = collectors[dataloader_idx]
         had_failed = collector.failure is not None
-        collector.add(outputs)
+        collector.add(None if current_step().is_stand_in else outputs)
         is_due = collector.steps <= sure_steps[dataloader_idx] and _is_check(collector.steps)
         if collector.failure is not None and not had_failed and not is_due:
-            if route.size > 1:
+            if comm.size > 1:
                 self._warn(f"an error will be raised once all ranks meet: {collector.failure}")
             # A fault in the very first output, such as a wrong key, strikes every rank that has
             # a batch. The others learn of it in their next call, whichever that is.
-            is_due = route.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
+            is_due = comm.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
         if is_due:
             call = self._call(stage, f"a step of loader {dataloader_idx}")
-            route.handshake(call, failure=collector.failure)
+            comm.handshake(call, failure=collector.failure)
 
     def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         if stage not in self._epochs:  # training resumed at the very end of an epoch
@@ -166,15 +170,15 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     on_predict_epoch_end = _hook(_finish, "predict")
 
 
-def route_of(trainer: Trainer) -> CommContext:
+def context_of(trainer: Trainer) -> CommContext:
     if trainer.world_size == 1:  # the process group of an earlier Trainer may still be alive
         return LOCAL
-    if (route := get_context()) is LOCAL:
+    if (comm := get_context()) is LOCAL:
         raise RuntimeError(
             f"The Trainer has {trainer.world_size} ranks, but {type(trainer.strategy).__name__} "
             "made no process group, so their outputs cannot be gathered."
         )
-    return route
+    return comm
 
 
 def _is_check(step: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gather._errors import shorten
 from lightning_gather._tree import Rows, check_depth, flatten_node, num_rows, tree_map
-from lightning_gather.callbacks._ordering import to_numpy
+from lightning_gather.callbacks._collecting._ordering import to_numpy
 
 Columns: TypeAlias = dict[str, Any]  # arrays, lists of plain values and Rows, of one length
 _UNNAMED = "prediction"

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from lightning_gather._loaders import Shard
 from lightning_gather._tree import flatten_node, map_columns, num_rows, pack, tree_map
-from lightning_gather.callbacks._ordering import PADDING, copy_ids
+from lightning_gather.callbacks._collecting._ordering import PADDING, copy_ids
 
 ROOT = "outputs"
 _ROWS_PER_ITEM = 2**30
 
 
-class Step(NamedTuple):
+class StepOutputs(NamedTuple):
     outputs: Any  # a copy on the host
     ids: NDArray[Any] | None
     positions: NDArray[np.int64] | None  # of the batch's samples, where the loader tells
@@ -31,7 +31,7 @@ class Step(NamedTuple):
         return self.positions if len(self.positions) == rows else self.positions[:1].repeat(rows)
 
 
-class Reading(NamedTuple):
+class Selection(NamedTuple):
     """What to take from each step, and how the loader's samples are laid out."""
 
     shard: Shard | None
@@ -42,10 +42,10 @@ class Reading(NamedTuple):
 class Collector:
     """A failure is kept, not raised, so that all ranks can raise it together."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, selection: Selection) -> None:
         self.failure: Exception | None = None
         self.steps = self.kept_steps = self._samples = 0
-        self._shard, self._keys, self._id_key = reading
+        self._shard, self._keys, self._id_key = selection
         self._waiting: list[tuple[Any, NDArray[Any] | None, range | None]] = []
 
     def add(self, outputs: Any) -> None:
@@ -74,7 +74,7 @@ class Collector:
     def _keep(self, outputs: Any, ids: NDArray[Any] | None, places: range | None) -> None:
         self._waiting.append((outputs, ids, places))
 
-    def _take_waiting(self) -> list[Step]:
+    def _take_waiting(self) -> list[StepOutputs]:
         waiting, self._waiting = self._waiting, []
         return [self._place(*each) for each in waiting]
 
@@ -87,15 +87,15 @@ class Collector:
         self._samples += shard.batch_sizes[self.steps - 1]
         return range(first, shard.rank + self._samples * shard.ranks, shard.ranks)
 
-    def _place(self, outputs: Any, ids: NDArray[Any] | None, places: range | None) -> Step:
+    def _place(self, outputs: Any, ids: NDArray[Any] | None, places: range | None) -> StepOutputs:
         if places is None or self._shard is None:
-            return Step(outputs, ids, None)
+            return StepOutputs(outputs, ids, None)
         positions = np.arange(places.start, places.stop, places.step, dtype=np.int64)
         is_padding = positions >= self._shard.samples
         if self._shard.is_unbatched:  # every process meets the same items, of any number of rows
             rows = _count_first_rows(outputs) if ids is None else len(ids)
             positions = positions * _ROWS_PER_ITEM + np.arange(max(rows, 1))
-        return Step(outputs, ids, np.where(is_padding, PADDING, positions))
+        return StepOutputs(outputs, ids, np.where(is_padding, PADDING, positions))
 
 
 def _count_first_rows(outputs: Any) -> int:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_gather._errors import shorten
 from lightning_gather._tree import Indices, map_columns, num_rows, take_rows, tree_concat
-from lightning_gather.callbacks._collector import ROOT, Collector, Step
-from lightning_gather.callbacks._ordering import PADDING, UNKNOWN_ORDER, in_order
+from lightning_gather.callbacks._collecting._collector import ROOT, Collector, StepOutputs
+from lightning_gather.callbacks._collecting._ordering import PADDING, UNKNOWN_ORDER, in_order
 
 SHAPE_HINT = "; wrap samples of different sizes in Rows, or leave this out with keys="
 
@@ -47,7 +47,7 @@ class _Survey:
         self._with_rows: set[str] = set()
         self._lone: set[str] = set()  # a value with no rows in a batch of one, so that sample's
 
-    def read(self, steps: list[Step]) -> list[Any]:
+    def read(self, steps: list[StepOutputs]) -> list[Any]:
         """Each step's outputs, fit to be joined."""
         for step in steps:
             samples = step.positions if step.ids is None else step.ids
@@ -73,7 +73,7 @@ class _Survey:
 
 class Ordered(NamedTuple):
     outputs: Any
-    doubt: str | None = None  # what could not be put in order, for a warning
+    order_warning: str | None = None  # what could not be put in order, for a warning
 
 
 class _Order(NamedTuple):

@@ -1,0 +1,1 @@
+"""Takes what each step returns, and finds the place of its rows in one process's order."""

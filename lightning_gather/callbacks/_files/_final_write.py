@@ -1,0 +1,102 @@
+"""Merges the spools of all ranks into one file on the first rank, a bounded round at a time.
+
+In a round, each rank reports the last key of its next chunk. All ranks then send their rows up to
+the smallest of those keys. Work on a disk precedes a checked call, so every rank raises its errors.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from lightning_gather._comm import CommContext
+from lightning_gather.callbacks._files._atomic import AtomicFile
+from lightning_gather.callbacks._files._formats import Table
+from lightning_gather.callbacks._files._merging import Chunk, Cursor, concat, least, sort
+from lightning_gather.callbacks._files._spool import Spool, in_arrival_order
+
+_ROUND_BYTES = 2**23  # from all ranks together
+_KEYS_PER_RANK = 2**44
+
+
+class Written(NamedTuple):
+    has_rows: bool
+    order_warning: str | None = None  # why the rows are in rank order
+
+
+def write_file(
+    comm: CommContext,
+    call: str,
+    spool: Spool,
+    target: AtomicFile | None,
+    report: Callable[[int, int], None],
+) -> Written:
+    """Every rank must call this, and the first with a ``target``, which it leaves uncommitted.
+
+    That rank also calls ``report(done, total)``, in rows, after each round.
+    """
+    format = spool.format
+    with comm.preparing(call):
+        chunks = spool.read()
+        empty = None if spool.empty is None else [format.dump(spool.empty)]
+    own = {"empty": empty, "rows": [spool.rows], "order_warning": [spool.order_warning]}
+    by_rank = comm.all_gather(call, own, concat=False)
+    tables = [format.load(rank["empty"][0]) for rank in by_rank if rank["empty"]]
+    if not tables:
+        return Written(has_rows=False)
+    empty = functools.reduce(format.widen, tables, None)
+    total, done = sum(rank["rows"][0] for rank in by_rank), 0
+    if order_warning := next(filter(None, (rank["order_warning"][0] for rank in by_rank)), None):
+        chunks = in_arrival_order(chunks, comm.rank * _KEYS_PER_RANK)
+    cursor = Cursor(chunks, _ROUND_BYTES // comm.size)
+
+    with contextlib.ExitStack() as writing:
+        with comm.preparing(call):
+            if target is not None:
+                write = writing.enter_context(format.writing(target.file, empty))
+                thread = writing.enter_context(_WritingThread(write))
+        is_last_round = False
+        while not is_last_round:
+            with comm.preparing(call):
+                own_last_key = cursor.last_key()
+            bound = least(comm.all_gather(call, own_last_key, root="id_key"))
+            is_last_round = bound is None
+            with comm.preparing(call):
+                taken = cursor.take(bound)
+                part = concat(format, taken).dump(format) if taken else None
+            received = comm.gather(call, part, dst=comm.ranks[0], concat=False) or []
+            with comm.preparing(call):
+                if parts := [Chunk.load(format, part) for part in received if part is not None]:
+                    thread.write(sort(format, concat(format, parts)).table)
+                    done += sum(map(len, parts))
+                    report(done, total)
+        with comm.raise_together(call):
+            writing.close()
+            if target is not None:
+                target.finish()
+    return Written(has_rows=True, order_warning=order_warning if comm.size > 1 else None)
+
+
+class _WritingThread:
+    """Encodes and writes one round while the next is fetched and merged."""
+
+    def __init__(self, write: Callable[[Table], None]) -> None:
+        self._write, self._pool = write, ThreadPoolExecutor(1)
+        self._under_way: Future[None] | None = None
+
+    def __enter__(self) -> "_WritingThread":
+        return self
+
+    def __exit__(self, kind: type | None, *exception: object) -> None:
+        self._pool.shutdown()
+        if kind is None:
+            self._wait()
+
+    def write(self, table: Table) -> None:
+        self._wait()
+        self._under_way = self._pool.submit(self._write, table)
+
+    def _wait(self) -> None:
+        if self._under_way is not None:
+            self._under_way.result()

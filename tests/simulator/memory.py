@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import mmap
+import tempfile
 from unittest import mock
 
 import torch
@@ -32,6 +34,11 @@ traits = Traits()
 def with_traits(**changes):
     with mock.patch.dict(vars(traits), changes):
         yield
+
+
+def is_computed(*tensors):
+    """Plain bytes always are, since the host may read its own data out of a fused buffer."""
+    return sum(each.nbytes for each in tensors if each.dtype != torch.uint8) <= traits.most_bytes
 
 
 def is_sim(value):
@@ -70,10 +77,24 @@ def point_at(tensor, host):
 
 
 def allocate(op, *args, device=None, pin_memory=None, **kwargs):
-    host = op(*args, device="cpu", **kwargs)
-    if host.nbytes <= traits.most_bytes:
-        host.untyped_storage().fill_(UNWRITTEN)
-    return adopt(host)
+    shape = op(*args, device="meta", **kwargs)
+    return adopt(with_memory(shape, UNWRITTEN))
+
+
+def with_memory(tensor, filling=0):
+    """A CPU tensor in place of a meta one. One beyond ``most_bytes`` is zeros, and takes no RAM."""
+    if not tensor.is_meta:
+        return tensor
+    nbytes = tensor.untyped_storage().nbytes()
+    if nbytes <= traits.most_bytes:
+        memory = torch.UntypedStorage(nbytes).fill_(filling)
+    else:
+        with tempfile.TemporaryFile() as sparse:
+            sparse.truncate(nbytes)
+            mapped = mmap.mmap(sparse.fileno(), nbytes)
+        memory = torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
+    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return host.set_(memory, 0, tensor.shape, tensor.stride())
 
 
 def new_storage(cls, *args, **kwargs):

@@ -15,9 +15,11 @@ from tests.simulator.memory import (
     adopt,
     allocate,
     host_view,
+    is_computed,
     is_sim,
     point_at,
     traits,
+    with_memory,
 )
 
 aten = torch.ops.aten
@@ -29,8 +31,11 @@ _METADATA |= {"is_set_to", "set_"}
 # Left to decompose, the first would count as a copy for each piece, and the others would fail.
 _UNDECOMPOSED = ["split_with_sizes_copy.out", "convolution", "convolution_backward"]
 _AUTOCAST_LOWERS = ["mm", "addmm", "bmm", "baddbmm", "mv", "matmul", "linear"]
-_AUTOCAST_WIDENS = ["layer_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log"]
-_AUTOCAST_WIDENS += ["logsumexp", "linalg_vector_norm", "nll_loss"]
+_AUTOCAST_WIDENS = ["layer_norm", "softplus", "exp", "log", "logsumexp", "nll_loss"]
+_AUTOCAST_SETS_DTYPE = {"softmax.int": 2, "log_softmax.int": 2, "linalg_vector_norm": 4}  # at
+# These read little or nothing of their `self`.
+_SPARSE_READERS = {"fill_", "zero_", "index", "index_select", "gather"}
+_SPARSE_READERS |= {"nll_loss_forward", "nll_loss_backward"}
 
 _libraries = []  # a registration ends with its Library
 
@@ -49,6 +54,9 @@ def register():
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _AUTOCAST_LOWERS + _AUTOCAST_WIDENS:
         kernel = functools.partial(_autocast, _op(name), name in _AUTOCAST_LOWERS)
+        library.impl(name, kernel, "AutocastPrivateUse1")
+    for name, position in _AUTOCAST_SETS_DTYPE.items():
+        kernel = functools.partial(_autocast_result, _op(name), position)
         library.impl(name, kernel, "AutocastPrivateUse1")
 
 
@@ -82,7 +90,7 @@ def _run(op, kernel, *args, **kwargs):
     written = tree_leaves([given.get(each.name) for each in schema.arguments if each.is_write])
     rules.check(name, args, kwargs, written)
     tensors = {id(each): each for each in tree_leaves(given) if is_sim(each)}
-    is_skipped = sum(each.nbytes for each in tensors.values()) > traits.most_bytes
+    is_skipped = not is_computed(*tensors.values())
     views = {key: (_shape_of if is_skipped else host_view)(each) for key, each in tensors.items()}
     args, kwargs = tree_map_only(Tensor, lambda x: views.get(id(x), x), (args, kwargs))
     if not torch._C._should_allow_numbers_as_tensors(name):
@@ -95,10 +103,10 @@ def _run(op, kernel, *args, **kwargs):
             result = kernel(*args, **kwargs)
     for tensor in filter(is_sim, written):  # `out=` and `resize_` may have changed the layout
         if not is_skipped or tensor.shape != views[id(tensor)].shape:
-            point_at(tensor, _with_memory(views[id(tensor)]))
+            point_at(tensor, with_memory(views[id(tensor)]))
     originals = {id(views[key]): each for key, each in tensors.items()}
     result = tree_map_only(
-        Tensor, lambda x: originals[id(x)] if id(x) in originals else adopt(_with_memory(x)), result
+        Tensor, lambda x: originals[id(x)] if id(x) in originals else adopt(with_memory(x)), result
     )
     if name not in ("resize_", "_local_scalar_dense"):
         _note_launch(name, given, result)
@@ -106,9 +114,8 @@ def _run(op, kernel, *args, **kwargs):
 
 
 def _note_launch(name, given, result):
-    read = [value for key, value in given.items() if key != "out"]
-    if given.get("beta") == 0 or name in ("fill_", "zero_"):
-        del read[0]
+    unread = ("out", "self") if given.get("beta") == 0 or name in _SPARSE_READERS else ("out",)
+    read = [value for key, value in given.items() if key not in unread]
     nbytes = sum(_distinct_bytes(each) for each in tree_leaves((read, result)) if is_sim(each))
     matrices = [*filter(is_sim, read), result][-3:] if name in rules.PRODUCTS else []
     if nbytes:
@@ -123,14 +130,6 @@ def _distinct_bytes(tensor):
 
 def _shape_of(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _with_memory(tensor):
-    """Small results are zeros, which are valid indices. Large ones stay untouched, and so free."""
-    if not tensor.is_meta:
-        return tensor
-    host = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    return host.zero_() if host.nbytes <= traits.most_bytes else host
 
 
 def _as_operand(value, spec, args):
@@ -179,3 +178,12 @@ def _autocast(op, lowers, *args, **kwargs):
 
     with torch.autocast(NAME, enabled=False):
         return op(*tree_map_only(Tensor, cast, args), **kwargs)
+
+
+def _autocast_result(op, dtype_position, x, *args, **kwargs):
+    """The result is float32, unless the caller has chosen."""
+    is_free = len(args) < dtype_position and kwargs.get("dtype") is None
+    if is_free and x.dtype in (torch.float16, torch.bfloat16):
+        kwargs["dtype"] = torch.float32
+    with torch.autocast(NAME, enabled=False):
+        return op(x, *args, **kwargs)

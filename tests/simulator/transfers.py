@@ -9,7 +9,7 @@ import functools
 import torch
 
 from tests.simulator.counts import note
-from tests.simulator.memory import UNWRITTEN, host_view, is_sim, traits
+from tests.simulator.memory import UNWRITTEN, host_view, is_computed, is_sim
 
 _late_copies = []  # pairs of a target and its values
 
@@ -34,7 +34,7 @@ def copy(target, source, non_blocking=False):
         return target.copy_(garbage.view(target.dtype)[0])
     else:  # on CUDA a blocking copy synchronises the stream in either direction
         wait("to device" if is_sim(target) else "to host", target.nbytes)
-    if target.nbytes <= traits.most_bytes:
+    if is_computed(target):
         host_view(target).copy_(host_view(source))
     return target
 

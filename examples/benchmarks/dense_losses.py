@@ -1,0 +1,45 @@
+"""The dense baselines of the GPU benchmarks. They need no peer installed, and equal batches."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+
+def local_clip_loss(a, b, scale):
+    """The work of open_clip's fastest exact mode, ``local_loss=True, gather_with_grad=True``.
+
+    Each rank scores its own rows of either side against all rows of the other.
+    """
+    a, b = F.normalize(a), F.normalize(b)
+    first = dist.get_rank() * len(a) if dist.is_initialized() else 0
+    targets = torch.arange(first, first + len(a), device=a.device)
+    one_way = F.cross_entropy((scale * a) @ _all_rows(b).T, targets)
+    return (one_way + F.cross_entropy((scale * b) @ _all_rows(a).T, targets)) / 2
+
+
+def local_siglip_loss(a, b, scale, bias):
+    """This rank's rows against all columns."""
+    logits = (scale * F.normalize(a)) @ _all_rows(F.normalize(b)).T + bias
+    first = dist.get_rank() * len(a) if dist.is_initialized() else 0
+    return (F.softplus(logits).sum() - logits.diagonal(first).float().sum()) / len(a)
+
+
+def _all_rows(own):
+    return _AllGather.apply(own) if dist.is_initialized() and dist.get_world_size() > 1 else own
+
+
+class _AllGather(torch.autograd.Function):
+    """One collective each way. torch 2.13 renamed both."""
+
+    @staticmethod
+    def forward(ctx, own):
+        rows = own.new_empty(dist.get_world_size() * len(own), own.shape[1])
+        getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(rows, own.contiguous())
+        return rows
+
+    @staticmethod
+    def backward(ctx, gradient):
+        own = gradient.new_empty(len(gradient) // dist.get_world_size(), gradient.shape[1])
+        reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        reduce_scatter(own, gradient.contiguous())
+        return own

@@ -17,6 +17,7 @@ from lightning_gather._tree._bytes import (
     wrap_bytes,
 )
 from lightning_gather._tree._concat import are_alike, can_concatenate, holds_tensors, tree_concat
+from lightning_gather._tree._ids import Ids, copy_ids, first_of_each_id, read_ids
 from lightning_gather._tree._leaves import (
     Leaf,
     array_bytes,
@@ -38,7 +39,7 @@ from lightning_gather._tree._nodes import (
     unflatten_node,
 )
 from lightning_gather._tree._plan import Naming, Output, Plan, make_plan
-from lightning_gather._tree._rows import Indices, first_of_each_id, num_rows, take_rows
+from lightning_gather._tree._rows import Indices, num_rows, take_rows
 from lightning_gather._tree._schema import check_count, decode_schema, encode_schema, pack
 from lightning_gather._tree._values import decode_values, encode_values
 
@@ -47,6 +48,7 @@ __all__ = [
     "MAX_DEPTH",
     "PLAIN_TYPES",
     "Assembly",
+    "Ids",
     "Indices",
     "Leaf",
     "Naming",
@@ -63,6 +65,7 @@ __all__ = [
     "check_dense",
     "check_depth",
     "child_paths",
+    "copy_ids",
     "count_bytes",
     "decode_schema",
     "decode_values",
@@ -81,6 +84,7 @@ __all__ = [
     "map_tensors",
     "num_rows",
     "pack",
+    "read_ids",
     "take_rows",
     "tree_concat",
     "tree_map",

@@ -1,9 +1,8 @@
 """The entry point: it splits the inputs, runs the encoder on each chunk and joins the outputs."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,18 +11,22 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import LOCAL, get_context
-from lightning_gather._precision import full_precision
-from lightning_gather._torch_internals import is_sharded, never_compiled
-from lightning_gather._tree import (
-    PLAIN_TYPES,
-    child_paths,
-    flatten_node,
-    map_tensors,
-    unflatten_node,
+from lightning_gather._torch_internals import never_compiled
+from lightning_gather._tree import map_tensors
+from lightning_gather.losses._grad_cache._inputs import (
+    chunk_sizes,
+    count_rows,
+    find_mask,
+    split_by_length,
+    split_rows,
 )
-from lightning_gather.losses._grad_cache._replay import modules_behind, run_and_replay
+from lightning_gather.losses._grad_cache._modules import communicates, find_modules
+from lightning_gather.losses._grad_cache._outputs import join_outputs
+from lightning_gather.losses._grad_cache._replay import run_with_replay
 
 Output = TypeVar("Output")
+_CALL = "chunked_forward"
+_LONG_ROW = 1024  # a lone row of more tokens is more likely a packed batch than one text
 
 
 @never_compiled
@@ -33,6 +36,8 @@ def chunked_forward(
     *args: Any,
     chunk_size: int,
     chunk_group: ProcessGroup | None = None,
+    chunk_mask: str | None = None,
+    chunk_modules: nn.Module | Iterable[nn.Module] | None = None,
     **kwargs: Any,
 ) -> Output:
     """``encoder(*args, **kwargs)``, with the activations of only one chunk alive at a time.
@@ -48,46 +53,60 @@ def chunked_forward(
             is split, and the rest passes whole. Keywords that start with ``chunk_`` are reserved.
         chunk_size: The most rows in a chunk.
         chunk_group: Ranks that must make the same number of chunks, because the encoder
-            communicates. All of them must then call this. For FSDP and SyncBatchNorm, the default
-            is the strategy's group, or else the world.
+            communicates. All of them must then call this. For FSDP, ZeRO-3 and SyncBatchNorm, the
+            default is the strategy's group, or else the world.
+        chunk_mask: The name of the ``(rows, length)`` padding mask among the inputs, which is 0 for
+            padding. Rows of like length then share a chunk, and each chunk loses the padding at
+            both ends. The output keeps the input's order, and must be pooled over the tokens.
+        chunk_modules: The module or modules that the encoder uses. Only sharded or compiled ones
+            that are not the encoder, its object or its variables need to be named.
 
     Example:
         >>> encoder, batch = nn.Linear(8, 2), torch.randn(100, 8)
         >>> chunked_forward(encoder, batch, chunk_size=16).shape
         torch.Size([100, 2])
     """
-    modules = modules_behind(encoder)
-    tensors: list[Tensor] = []
-    must_agree = chunk_group is not None or any(map(_communicates, modules))
+    modules = find_modules(encoder, chunk_modules)
+    must_agree = chunk_group is not None or any(map(communicates, modules))
     comm = get_context(chunk_group) if must_agree else LOCAL
-    with comm.preparing("chunked_forward"):
+    with comm.preparing(_CALL):
         _check_arguments(encoder, chunk_size, kwargs)
-        map_tensors(tensors.append, (args, kwargs))
-        rows = _count_rows(tensors)
+        tensors = _tensors_in((args, kwargs))
+        mask = None if chunk_mask is None else find_mask(chunk_mask, encoder, args, kwargs)
+        rows = count_rows(tensors if mask is None else [mask])
     count = max(1, math.ceil(rows / chunk_size))
     if must_agree:
-        count = max(comm.handshake("chunked_forward", count))
-    size = chunk_size if count == math.ceil(rows / chunk_size) else math.ceil(rows / count)
-    sizes = [max(0, min(size, rows - index * size)) for index in range(count)]
-    by_tensor = [x.split(sizes) if x.shape[:1] == (rows,) else [x] * count for x in tensors]
+        count = max(comm.handshake(_CALL, count))
+    sizes = chunk_sizes(rows, chunk_size, count)
+    chunks = split_rows(tensors, sizes) if mask is None else split_by_length(tensors, sizes, mask)
     # A copy, since the caller may change its containers before the replay.
     arguments = map_tensors(lambda tensor: tensor, (args, kwargs))
 
-    def run(pieces: Sequence[Tensor]) -> Any:
+    def encode(chunk: Sequence[Tensor]) -> Any:
         # New containers for each run, since some encoders write into the dict that they are given.
-        remaining = iter(pieces)
+        remaining = iter(chunk)
         own_args, own_kwargs = map_tensors(lambda _: next(remaining), arguments)
         # A view, such as a first token, would keep the whole activation that it is part of.
         return map_tensors(torch.clone, encoder(*own_args, **own_kwargs))
 
-    chunks = zip(*by_tensor, strict=True)
-    if torch.is_grad_enabled():
-        with _refusing_ddp(modules):
-            outputs = [run_and_replay(functools.partial(run, x), x, modules) for x in chunks]
-    else:
-        outputs = list(map(run, chunks))
-    with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
-        return _join(outputs, sizes, "output")
+    if not torch.is_grad_enabled():
+        return join_outputs(list(map(encode, chunks.tensors)), chunks)
+    outputs, unforeseen = run_with_replay(encode, chunks.tensors, modules)
+    if not must_agree and any(map(communicates, unforeseen)) and get_context().size > 1:
+        warnings.warn(
+            "chunked_forward's encoder calls a module that communicates, which was not found in "
+            "time for the ranks to agree on the number of chunks. They will hang if their numbers "
+            "differ. Name it in chunk_modules.",
+            stacklevel=2,
+        )
+    if rows == 1 and mask is None and _looks_packed(tensors, _tensors_in(outputs[0]), chunk_size):
+        warnings.warn(
+            "chunked_forward split nothing, so it saves no memory: it splits along dim 0, and its "
+            "first input has one row. If that row holds packed sequences, pass them padded to "
+            "(rows, length), with chunk_mask.",
+            stacklevel=2,
+        )
+    return join_outputs(outputs, chunks)
 
 
 def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> None:
@@ -102,52 +121,18 @@ def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> N
         )
 
 
-@contextlib.contextmanager
-def _refusing_ddp(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Only a call counts, since a function may see a DDP wrapper that it does not use."""
-
-    def refuse(*_: Any) -> None:
-        raise TypeError(
-            "encoder is wrapped in DistributedDataParallel, which expects one forward pass for "
-            "each backward pass. Call chunked_forward inside the module that DDP wraps."
-        )
-
-    with contextlib.ExitStack() as hooks:
-        for module in modules:
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                hooks.enter_context(module.register_forward_pre_hook(refuse))
-        yield
+def _tensors_in(data: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, data)
+    return tensors
 
 
-def _communicates(module: nn.Module) -> bool:
-    return is_sharded(module) or (isinstance(module, nn.SyncBatchNorm) and module.training)
-
-
-def _count_rows(tensors: Sequence[Tensor]) -> int:
-    for tensor in tensors:
-        if tensor.ndim:
-            return len(tensor)
-    raise ValueError("chunked_forward needs a tensor with rows among the encoder's arguments.")
-
-
-def _join(outputs: Sequence[Any], sizes: Sequence[int], path: str) -> Any:
-    """The chunks' outputs as one. What has no rows must be the same in all, and counts once."""
-    first, branches = outputs[0], [flatten_node(output) for output in outputs]
-    if (branch := branches[0]) is not None:
-        children = [other.children for other in branches if other and other.keys == branch.keys]
-        if len(children) == len(outputs) and len(set(map(len, children))) == 1:
-            parts = zip(zip(*children, strict=True), child_paths(path, branch), strict=True)
-            return unflatten_node(branch, [_join(part, sizes, name) for part, name in parts])
-    elif all(isinstance(output, Tensor) for output in outputs):
-        shapes = [output.shape for output in outputs]
-        if shapes == [(size, *first.shape[1:]) for size in sizes]:
-            return torch.cat(list(outputs))
-        if len(set(shapes)) == 1 and all(torch.allclose(x, first, 0, 0, True) for x in outputs):
-            return first
-    elif isinstance(first, PLAIN_TYPES) and all(output == first for output in outputs):
-        return first
-    raise ValueError(
-        f"chunked_forward cannot join the encoder's {path}: it must be a tensor with one row for "
-        "each row of the chunk, or else the same in every chunk. Wrap the encoder in a function "
-        "that returns only what you need."
-    )
+def _looks_packed(inputs: Sequence[Tensor], outputs: Sequence[Tensor], chunk_size: int) -> bool:
+    """Tell a ``(1, total, ...)`` input from a last batch that has one sample."""
+    first = next(tensor for tensor in inputs if tensor.ndim)
+    if first.ndim < 2 or (total := first.shape[1]) <= chunk_size:
+        return False
+    if outputs and all(output.shape[:1] != (1,) for output in outputs):  # a row for each sequence
+        return True
+    is_per_token = any(output.ndim > 2 and output.shape[1] == total for output in outputs)
+    return not first.is_floating_point() and first.ndim == 2 and (is_per_token or total > _LONG_ROW)

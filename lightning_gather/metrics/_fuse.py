@@ -8,15 +8,16 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection, wrappers
 from torchmetrics.metric import CompositionalMetric
 
-from lightning_gather.metrics._grouping import update_alike
-from lightning_gather.metrics._joining import Joined
-from lightning_gather.metrics._quirks import repair_states
-from lightning_gather.metrics._reading import is_from_torchmetrics
-from lightning_gather.metrics._syncing import (
+from lightning_gather.metrics._sync import (
+    JoinedStates,
     JointSync,
     allow_idle_rank,
     call_name,
+    check_private_names,
     fetched_together,
+    has_stock_sync,
+    repair_states,
+    update_alike,
 )
 
 _ModuleT = TypeVar("_ModuleT", bound=Module)
@@ -86,15 +87,15 @@ class _Converted:
 
 
 class _FusedMetric(_Converted, JointSync):
-    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: JoinedStates) -> dict[str, Any]:
         return repair_states(self, joined.states)
 
     def merge_state(self, incoming_state: Any, *args: Any, **kwargs: Any) -> Any:
         """Take in the states of a metric of the same class, fused or not."""
         if type(incoming_state) is _stock_class(self):
-            twin = object.__new__(type(self))  # torchmetrics wants an instance of this very class
-            vars(twin).update(vars(incoming_state))
-            incoming_state = twin
+            fused = object.__new__(type(self))  # torchmetrics wants an instance of this very class
+            vars(fused).update(vars(incoming_state))
+            incoming_state = fused
         return super().merge_state(incoming_state, *args, **kwargs)
 
 
@@ -123,6 +124,8 @@ class _FusedCollection(_Converted, MetricCollection):
 
 
 def _convert(module: Module) -> None:
+    if isinstance(module, Metric | MetricCollection):
+        check_private_names(module)
     if isinstance(module, MetricCollection):
         _give_base(module, _FusedCollection)
         if module._groups_checked and module._enable_compute_groups is True:
@@ -132,7 +135,7 @@ def _convert(module: Module) -> None:
         if _is_plain_parent(module):
             _give_base(module, _FusedWrapper)
             vars(module)["compute"] = _fetch_first(module, module.compute)
-        elif _has_stock_sync(type(module)):
+        elif has_stock_sync(type(module)):
             _give_base(module, _FusedMetric)
             vars(module)["compute"] = allow_idle_rank(cast(JointSync, module), module.compute)
 
@@ -144,14 +147,6 @@ def _fetch_first(wrapper: Metric, compute: Callable[..., Any]) -> Callable[..., 
             return compute(*args, **kwargs)
 
     return compute_after_one_gather
-
-
-def _has_stock_sync(cls: type[Metric]) -> bool:
-    # Detection metrics extend `_sync_dist` only to send tuples, which a gather takes too.
-    return is_from_torchmetrics(cls._sync_dist) and all(
-        getattr(cls, name) is getattr(Metric, name)
-        for name in ("sync", "unsync", "sync_context", "_wrap_compute")
-    )
 
 
 def _is_plain_parent(module: Module) -> bool:

@@ -3,9 +3,13 @@
 from typing import Any
 
 from lightning_gather._tree import first_of_each_id, map_columns, num_rows, take_rows
-from lightning_gather.metrics._joining import Joined
-from lightning_gather.metrics._lists import NestedListMetric
-from lightning_gather.metrics._syncing import NoDataError, call_name, no_data_message
+from lightning_gather.metrics._sync import (
+    JoinedStates,
+    NestedListMetric,
+    NoDataError,
+    call_name,
+    no_data_message,
+)
 
 
 class GatherMetric(NestedListMetric):
@@ -62,16 +66,15 @@ class GatherMetric(NestedListMetric):
         if name not in self._gather_state_names:
             self._gather_state_names = [*self._gather_state_names, name]
 
-    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: JoinedStates) -> dict[str, Any]:
         states = joined.states
-        gathered = {
-            name: states[name] for name in self._gather_state_names if states[name] is not None
-        }
+        names = [name for name in self._gather_state_names if name in states]
+        gathered = {name: states[name] for name in names if states[name] is not None}
         if not joined.has_data and len(self._gather_state_names) == len(self.metric_state):
             raise NoDataError(no_data_message(self))
         if self.id_state is not None:
             gathered = self.__drop_repeats(gathered, call_name(self))
-        return states | {name: gathered.get(name, []) for name in self._gather_state_names}
+        return states | {name: gathered.get(name, []) for name in names}
 
     def __drop_repeats(self, states: dict[str, Any], call: str) -> dict[str, Any]:
         if self.id_state is None or self.id_state not in self._gather_state_names:

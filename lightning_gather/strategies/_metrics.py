@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lightning_gather.metrics._syncing import JointSync
+from lightning_gather.metrics import JointSync
 
 
 def find_metrics(trainer: Trainer) -> list[Metric]:

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from lightning_gather.metrics import _search, _search_metric
+from lightning_gather.metrics._ranking import _search, _search_metric
 from tests.checks import own_rows, recorded_calls
 
 

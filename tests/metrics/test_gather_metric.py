@@ -10,11 +10,11 @@ from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gather import GatherMismatchError, Rows, all_gather
-from lightning_gather._tree import Naming
+from lightning_gather._tree import Naming, tree_concat
 from lightning_gather._tree._concat import _concat_by_plan
 from lightning_gather._tree._schema import pack
 from lightning_gather.metrics import GatherMetric, fuse_sync
-from lightning_gather.metrics._updates import bundle_rows, join_updates
+from lightning_gather.metrics._sync._bundles import bundle_rows
 from tests.checks import algorithms_of, assert_same, error_of, recorded_calls, the_same_error
 from tests.metrics.echo import Echo, QuickEcho, batch, updated
 
@@ -211,6 +211,6 @@ def random_updates(seed):
 def test_the_quick_join_equals_the_planner():
     for items in map(random_updates, range(300)):
         assert_same(
-            join_updates(items, "", "x"),
+            tree_concat(items, call="", root="x", noun="update"),
             _concat_by_plan(items, Naming("", "x", "update", range(len(items))), None, False),
         )

@@ -20,15 +20,15 @@ from lightning_gather._tree import (
 
 State: TypeAlias = Tensor | list[Any]
 # The layout as JSON, the lists that only the general packing can take, and the flat tensors.
-Parcel: TypeAlias = tuple[Any, ...]
+PackedStates: TypeAlias = tuple[Any, ...]
 
 # From this size a tensor travels as it is: a leaf costs less than a copy.
 _OWN_BUFFER_BYTES = 2**17
 _ONE_TENSOR = ("tensor", "stacked", "joined")
 
 
-def pack_parcel(label: Any, states: Sequence[State], paths: Sequence[str]) -> Parcel:
-    """``label`` is any JSON. A state that stands in ``states`` twice travels once."""
+def pack_states(metadata: Any, states: Sequence[State], paths: Sequence[str]) -> PackedStates:
+    """``metadata`` is any JSON. A state that stands in ``states`` twice travels once."""
     bins: dict[object, tuple[int, list[Tensor]]] = {}
     nested = Rows()
 
@@ -61,14 +61,14 @@ def pack_parcel(label: Any, states: Sequence[State], paths: Sequence[str]) -> Pa
         first = first_seen.setdefault(id(state), index)
         entries.append(describe(state, paths[index]) if first == index else ("same", first))
     buffers = [torch.cat(each) if len(each) > 1 else each[0] for _, each in bins.values()]
-    layout = bytearray(json.dumps((label, entries), separators=(",", ":")), "ascii")
+    layout = bytearray(json.dumps((metadata, entries), separators=(",", ":")), "ascii")
     return wrap_bytes(layout), nested or None, *buffers
 
 
-def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
-    """The label and the states, whose tensors are views of the parcel's."""
-    layout, nested, *buffers = parcel
-    label, entries = json.loads(layout.numpy().tobytes())
+def unpack_states(packed: PackedStates) -> tuple[Any, list[State]]:
+    """The metadata and the states, whose tensors are views of the packed ones."""
+    layout, nested, *buffers = packed
+    metadata, entries = json.loads(layout.numpy().tobytes())
     sizes: list[list[int]] = [[] for _ in buffers]
     for kind, content in entries:
         places = content if kind == "tensors" else content[:1] if kind in _ONE_TENSOR else ()
@@ -94,4 +94,4 @@ def open_parcel(parcel: Parcel) -> tuple[Any, list[State]]:
             states.append(decode_values(content))
         else:
             states.append(states[content] if kind == "same" else list(nested[content]))
-    return label, states
+    return metadata, states

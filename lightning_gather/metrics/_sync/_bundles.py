@@ -1,4 +1,4 @@
-"""Joins the updates of a gather state, without the planner where they are plainly alike."""
+"""Lets a ``Rows`` of many tensors travel as two."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,20 +12,12 @@ from lightning_gather._tree import (
     can_concatenate,
     holds_tensors,
     map_columns,
-    tree_concat,
 )
-
-SHAPE_HINT = "; wrap samples of different sizes in Rows"
 
 
 class _Bundle(NamedTuple):
     joined: Tensor
     sizes: Tensor
-
-
-def join_updates(items: Sequence[Any], call: str, path: str) -> Any:
-    """What a gather would give if each item came from a rank. None if there are no items."""
-    return tree_concat(items, call=call, root=path, noun="update", shape_hint=SHAPE_HINT)
 
 
 def bundle_rows(data: Any, path: str) -> Any:

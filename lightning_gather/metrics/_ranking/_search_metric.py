@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gather._comm import Options, exchange
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather.metrics._gather_metric import GatherMetric
-from lightning_gather.metrics._syncing import NoDataError, call_name
+from lightning_gather.metrics._sync import NoDataError, call_name
 
 # Bounds the memory for the best k of each query. Each block normalises the corpus anew.
 _BLOCK_QUERIES = 8192
@@ -68,8 +67,8 @@ class SearchMetric(GatherMetric):
         total_of: Callable[[slice], Tensor],
     ) -> Tensor:
         """The mean of each measure, given their float64 sums over any stretch of the queries."""
-        route = self._synced_route
-        first, last = (len(queries) * rank // route.size for rank in (route.rank, route.rank + 1))
+        comm = self._synced_comm
+        first, last = (len(queries) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
 
         def own_total() -> Tensor:
             total = torch.zeros(1, measures, dtype=torch.float64, device="cpu")
@@ -80,7 +79,10 @@ class SearchMetric(GatherMetric):
                 total += total_of(slice(start, min(start + _BLOCK_QUERIES, last)))
             return total
 
-        totals = exchange(route, f"{call_name(self)}({settings})", own_total, Options())
+        call = f"{call_name(self)}({settings})"
+        with comm.preparing(call):
+            total = own_total()
+        totals = comm.all_gather(call, total)
         dtype = accumulation_dtype(queries.dtype, corpus.dtype)
         return (totals.sum(0) / len(queries)).to(dtype).to(queries.device)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gather._comm import LOCAL, CommContext
-from lightning_gather.metrics._joining import Local
+from lightning_gather.metrics._sync._internals import is_stock
+from lightning_gather.metrics._sync._joining import LocalStates
 
 _SETTING_TYPES = (bool, int, float, str, type(None))
 
@@ -18,17 +19,18 @@ _SETTING_TYPES = (bool, int, float, str, type(None))
 def read_local(
     metric: Metric,
     path: str,
-    route: CommContext,
+    comm: CommContext,
     gather_names: Sequence[str],
+    left_out: Sequence[str],
     averaged_updates: int,
-) -> Local:
+) -> LocalStates:
     """``averaged_updates`` is the number of updates when ``forward`` last merged the states."""
     cls, own = type(metric), vars(metric)
     states: dict[str, Any] = metric.metric_state
     reductions: dict[str, Any] = {
         name: reduction
         for name, reduction in metric._reductions.items()
-        if name not in gather_names and route is not LOCAL
+        if name not in gather_names and comm is not LOCAL
     }
     for name in (*reductions, *gather_names):
         if not isinstance(states[name], (Tensor, list, tuple)):
@@ -45,22 +47,17 @@ def read_local(
         for name in _setting_names(cls)
         if name in own and isinstance(own[name], _SETTING_TYPES)
     )
-    return Local(
+    return LocalStates(
         path,
         f"{cls.__name__}[{', '.join(states)}]",
         f"{cls.__name__}({settings})" if settings else "",
         has_data,
         averaged_updates if averaged_updates == metric.update_count else 0,
-        is_from_torchmetrics(cls),
+        is_stock(cls),
         states,
         reductions,
-        {name: states[name] for name in gather_names},
+        {name: states[name] for name in gather_names if name not in left_out},
     )
-
-
-def is_from_torchmetrics(code: object) -> bool:
-    """Whether torchmetrics defines this class or function."""
-    return str(getattr(code, "__module__", "")).startswith("torchmetrics.")
 
 
 def _is_default(state: Any, default: Any) -> bool:
@@ -72,4 +69,4 @@ def _is_default(state: Any, default: Any) -> bool:
 @functools.cache
 def _setting_names(cls: type[Metric]) -> tuple[str, ...]:
     """A stock metric's arguments. Those of other metrics may rightly differ by rank."""
-    return tuple(inspect.signature(cls.__init__).parameters) if is_from_torchmetrics(cls) else ()
+    return tuple(inspect.signature(cls.__init__).parameters) if is_stock(cls) else ()

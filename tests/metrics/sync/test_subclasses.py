@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torchmetrics import MeanMetric, Metric, MetricCollection, SumMetric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
-from lightning_gather.metrics import GatherMetric, fuse_sync
-from lightning_gather.metrics._syncing import JointSync
+from lightning_gather.metrics import GatherMetric, JointSync, fuse_sync
 from tests.checks import assert_close, assert_same
 from tests.metrics.feeding import LOCAL, feed, own
 
@@ -96,7 +95,7 @@ def test_overridden_methods_keep_their_arguments(ranks):
 
 def test_the_added_names_are_none_that_a_subclass_would_use():
     ours = {"_gather_state_names", "_jointly_fetched", "_finish_joined_states"}
-    ours |= {"_synced_route", "_synced_has_data", "_updates_at_merge"}
+    ours |= {"_synced_comm", "_sharded_state_names", "_synced_has_data", "_updates_at_merge"}
     for cls in (JointSync, GatherMetric, type(fuse_sync(MeanMetric()))):
         added = set(dir(cls)) - set(dir(MeanMetric)) - {"add_gather_state"}
         assert {name for name in added if "__" not in name} == ours

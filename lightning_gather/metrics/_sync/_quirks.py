@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gather.metrics._reading import is_from_torchmetrics
+from lightning_gather.metrics._sync._internals import is_stock
 
 _Repair: TypeAlias = Callable[[Metric, Any], Any]
 
@@ -69,5 +69,5 @@ _REPAIRS: dict[str, dict[str, _Repair]] = {
 
 @functools.cache
 def _repairs_for(cls: type) -> dict[str, _Repair]:
-    names = (base.__name__ for base in cls.__mro__ if is_from_torchmetrics(base))
+    names = (base.__name__ for base in cls.__mro__ if is_stock(base))
     return next((_REPAIRS[name] for name in names if name in _REPAIRS), {})

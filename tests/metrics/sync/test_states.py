@@ -165,3 +165,17 @@ def compute_nothing():
 def test_a_metric_with_a_value_for_no_data_warns(ranks):
     message = "SumMetric.compute: there is no data, as no rank has called update."
     assert ranks.run(compute_nothing) == [((0, 1), [message])] * 3
+
+
+class Counter(Holder):
+    def compute(self):
+        return self.held.numel()
+
+
+def count_nothing():
+    with pytest.warns(UserWarning, match="there is no data"):
+        return fuse_sync(Counter([], "cat")).compute()
+
+
+def test_a_cat_state_that_no_rank_filled_is_an_empty_tensor(ranks):
+    assert ranks.run(count_nothing) == [0] * 3

@@ -9,12 +9,12 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
 from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._precision import accumulation_dtype
-from lightning_gather.metrics._parcels import State, holds_tensors
+from lightning_gather.metrics._sync._packed_states import State, holds_tensors
 
 Reduction: TypeAlias = Callable[[Any], Any] | None
 
 
-class Share(NamedTuple):
+class RankState(NamedTuple):
     """One state of a rank that has data."""
 
     rank: int
@@ -29,11 +29,11 @@ def shrink_state(state: State, reduction: Reduction) -> State:
     return state
 
 
-def reduce_state(shares: Sequence[Share], reduction: Reduction, where: str) -> State:
+def reduce_state(by_rank: Sequence[RankState], reduction: Reduction, where: str) -> State:
     """A new value. As in torchmetrics, a "cat" list becomes a tensor, and tensors are stacked."""
-    states = [share.state for share in shares]
+    states = [held.state for held in by_rank]
     if reduction is not dim_zero_cat and holds_tensors(states):
-        return _reduce_tensors(shares, reduction, where)
+        return _reduce_tensors(by_rank, reduction, where)
     items = [item for state in states for item in _as_list(state)]
     if reduction is None or not items:
         return items
@@ -41,25 +41,25 @@ def reduce_state(shares: Sequence[Share], reduction: Reduction, where: str) -> S
         return reduction(items)
     if not holds_tensors(items):
         return items
-    shapes = [(share.rank, item.shape) for share in shares for item in _as_list(share.state)]
+    shapes = [(held.rank, item.shape) for held in by_rank for item in _as_list(held.state)]
     if len({shape[1:] for _, shape in shapes if shape[:1] != (0,)}) > 1:
         raise _shape_mismatch(where, shapes, " Only dim 0 may differ.")
     return _concatenate(items)
 
 
-def _reduce_tensors(shares: Sequence[Share], reduction: Reduction, where: str) -> Tensor:
-    tensors: list[Any] = [share.state for share in shares]
+def _reduce_tensors(by_rank: Sequence[RankState], reduction: Reduction, where: str) -> Tensor:
+    tensors: list[Any] = [held.state for held in by_rank]
     if any(tensor.shape != tensors[0].shape for tensor in tensors):
         # A scalar default takes its shape from the first rows, which a rank may never have seen.
         if len({tensor.shape for tensor in tensors if not _is_shapeless(tensor)}) > 1:
-            shapes = [(share.rank, x.shape) for share, x in zip(shares, tensors, strict=True)]
+            shapes = [(held.rank, x.shape) for held, x in zip(by_rank, tensors, strict=True)]
             raise _shape_mismatch(where, shapes)
         tensors = list(torch.broadcast_tensors(*tensors))
     stacked = torch.stack(tensors)
     if reduction is dim_zero_mean:
         if not (stacked.is_floating_point() or stacked.is_complex()):
             stacked = stacked.float()  # as `forward` does; torch has no mean of integers
-        counts = [share.weight for share in shares]
+        counts = [held.weight for held in by_rank]
         if 0 < min(counts) < max(counts):
             weights = stacked.new_tensor(counts, dtype=accumulation_dtype(stacked.dtype))
             return (stacked.movedim(0, -1) * weights).sum(-1) / sum(counts)

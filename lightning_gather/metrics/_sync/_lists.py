@@ -9,7 +9,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gather._tree import map_tensors, tree_map
-from lightning_gather.metrics._syncing import JointSync, set_states
+from lightning_gather.metrics._sync._internals import check_private_names
+from lightning_gather.metrics._sync._joint_sync import JointSync, set_states
 
 # torchmetrics leaves these changed when `update` or `compute` raises inside `forward`.
 _CHANGED_BY_FORWARD = (
@@ -46,6 +47,7 @@ class NestedListMetric(JointSync):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        check_private_names(self)
         self._defaults = _Ungroupable()
 
     @torch.jit.unused

@@ -8,12 +8,16 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gather._tree import first_of_each_id
-from lightning_gather.metrics._ids import as_numbers, read_id_sets, read_ids
-from lightning_gather.metrics._measures import MEASURES, sum_measures
-from lightning_gather.metrics._scores import Scores
-from lightning_gather.metrics._search import Pairs, search
-from lightning_gather.metrics._search_metric import SearchMetric, check_embeddings, is_count
-from lightning_gather.metrics._syncing import call_name
+from lightning_gather.metrics._ranking._entries import Entries
+from lightning_gather.metrics._ranking._ids import as_numbers, read_id_sets, read_ids
+from lightning_gather.metrics._ranking._measures import MEASURES, sum_measures
+from lightning_gather.metrics._ranking._search import Pairs, search
+from lightning_gather.metrics._ranking._search_metric import (
+    SearchMetric,
+    check_embeddings,
+    is_count,
+)
+from lightning_gather.metrics._sync import call_name
 
 _STATES = ("queries", "documents", "document_ids", "relevant_ids", "relevant_counts")
 
@@ -60,7 +64,7 @@ class EmbeddingRetrieval(SearchMetric):
         if not isinstance(pad_id, int | str | None):
             raise TypeError(f"pad_id must be an int, a string or None, but got {pad_id!r}.")
         self.top_k, self.pad_id = tuple(dict.fromkeys(map(int, cutoffs))), pad_id
-        self._scores = Scores(self, [f"{name}@{k}" for name in MEASURES for k in self.top_k])
+        self._scores = Entries(self, [f"{name}@{k}" for name in MEASURES for k in self.top_k])
         for name in _STATES:
             self.add_gather_state(name)
 

@@ -9,7 +9,8 @@ import torch
 from torchmetrics import MetricCollection
 
 from lightning_gather import Rows
-from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy, _lists, fuse_sync
+from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy, fuse_sync
+from lightning_gather.metrics._sync import _lists
 from tests.checks import assert_same
 from tests.metrics.echo import Echo, QuickEcho, batch, updated
 

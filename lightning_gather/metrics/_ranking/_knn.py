@@ -5,10 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gather.metrics._ids import as_numbers, read_ids
-from lightning_gather.metrics._search import Pairs, search
-from lightning_gather.metrics._search_metric import SearchMetric, check_embeddings, is_count
-from lightning_gather.metrics._syncing import NoDataError, call_name
+from lightning_gather.metrics._ranking._ids import as_numbers, read_ids
+from lightning_gather.metrics._ranking._search import Pairs, search
+from lightning_gather.metrics._ranking._search_metric import (
+    SearchMetric,
+    check_embeddings,
+    is_count,
+)
+from lightning_gather.metrics._sync import NoDataError, call_name
 
 
 class KNNAccuracy(SearchMetric):

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from lightning_gather._comm import LOCAL, CommContext, get_context
-from lightning_gather.metrics._joining import Joined, Local, join_metrics
-from lightning_gather.metrics._reading import is_from_torchmetrics, read_local
+from lightning_gather.metrics._sync._internals import is_stock
+from lightning_gather.metrics._sync._joining import JoinedStates, LocalStates, join_metrics
+from lightning_gather.metrics._sync._reading import read_local
 
 _FLAG_TYPES = (bool, int, type(None))
 
@@ -30,8 +32,9 @@ class JointSync(Metric):
 
     # Class attributes, since `fuse_sync` gives this base to metrics that are already made.
     _gather_state_names: Sequence[str] = ()
-    _jointly_fetched: Joined | None = None  # by the collection or wrapper that is computing
-    _synced_route = LOCAL  # the ranks that hold the same joined states
+    _sharded_state_names: Sequence[str] = ()  # gather states that `compute` sees unjoined
+    _jointly_fetched: JoinedStates | None = None  # ahead of `compute`
+    _synced_comm = LOCAL  # the ranks that hold the same joined states
     _synced_has_data = True
     _updates_at_merge = 0
 
@@ -55,22 +58,24 @@ class JointSync(Metric):
                 raise ValueError("Gather states take no dist_sync_fn; pass process_group instead.")
             super().sync(dist_sync_fn, process_group, should_sync, distributed_available)
             return
-        joined = self._jointly_fetched if should_sync else None
-        is_across_ranks = bool(joined) or (should_sync and _can_sync(self, distributed_available))
+        joined = self._jointly_fetched if should_sync or self._sharded_state_names else None
+        is_across_ranks = should_sync and (bool(joined) or _can_sync(self, distributed_available))
         if not (is_across_ranks or self._gather_state_names):
             return
         if joined is None:
-            route = get_context(process_group or self.process_group) if is_across_ranks else LOCAL
-            (joined,) = join_metrics(route, call_name(self), lambda: [_read(self, "", route)])
+            comm = get_context(process_group or self.process_group) if is_across_ranks else LOCAL
+            with comm.preparing(call_name(self)):
+                local = read_states(self, "", comm)
+            (joined,) = join_metrics(comm, call_name(self), [local])
         states = self._finish_joined_states(joined)
-        if joined.has_data and is_across_ranks and not is_from_torchmetrics(type(self)):
-            states = states | _hollow_states(self, states)
+        if is_across_ranks and not is_stock(type(self)):
+            states = states | _empty_cat_states(self, states)
         cache = {name: getattr(self, name, None) for name in states}
         set_states(self, states)
         vars(self).update(
             _cache=cache,
             _is_synced=True,
-            _synced_route=joined.route,
+            _synced_comm=joined.comm,
             _synced_has_data=joined.has_data,
         )
 
@@ -83,7 +88,7 @@ class JointSync(Metric):
         set_states(self, self._cache)
         own = vars(self)
         own.update(_cache=None, _is_synced=False)
-        own.pop("_synced_route", None)  # a pickle must not hold these
+        own.pop("_synced_comm", None)  # a pickle must not hold these
         own.pop("_synced_has_data", None)
 
     @contextlib.contextmanager
@@ -124,7 +129,7 @@ class JointSync(Metric):
         else:
             super().__setattr__(name, value)
 
-    def _finish_joined_states(self, joined: Joined) -> dict[str, Any]:
+    def _finish_joined_states(self, joined: JoinedStates) -> dict[str, Any]:
         """The states as ``compute`` is to see them."""
         return joined.states
 
@@ -154,6 +159,11 @@ def compute_gathers(metric: JointSync) -> bool:
     return metric._to_sync and not _is_custom(metric.dist_sync_fn) and _can_sync(metric)
 
 
+def compute_context(metric: JointSync) -> CommContext:
+    """The ranks whose states ``compute`` joins."""
+    return get_context(metric.process_group) if compute_gathers(metric) else LOCAL
+
+
 def set_states(metric: Metric, states: Mapping[str, Any]) -> None:
     if type(metric).__setattr__ is JointSync.__setattr__ and states.keys() <= vars(metric).keys():
         vars(metric).update(states)
@@ -170,40 +180,14 @@ def no_data_message(metric: Metric) -> str:
     return f"{call_name(metric)}: there is no data, as no rank has called update."
 
 
-@contextlib.contextmanager
-def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[None]:
-    """Gather for all of ``metrics`` at once, so that their ``compute`` does not communicate.
-
-    That takes one gather for each process group among them. The keys are their paths.
-    """
-    by_group: dict[Any, dict[str, JointSync]] = {}
-    for path, metric in metrics.items():
-        if compute_gathers(metric) and metric._jointly_fetched is None and not metric._is_synced:
-            by_group.setdefault(metric.process_group, {})[path] = metric
-    try:
-        for group, members in by_group.items():
-            if any(metric._computed is None for metric in members.values()):
-                _fetch(get_context(group), call, members)
-        yield
-    finally:
-        for members in by_group.values():
-            for metric in members.values():
-                vars(metric).pop("_jointly_fetched", None)
+def read_states(
+    metric: JointSync, path: str, comm: CommContext, left_out: Sequence[str] = ()
+) -> LocalStates:
+    names = metric._gather_state_names
+    return read_local(metric, path, comm, names, left_out, metric._updates_at_merge)
 
 
-def _fetch(route: CommContext, call: str, members: Mapping[str, JointSync]) -> None:
-    def read() -> list[Local]:
-        return [_read(metric, path, route) for path, metric in members.items()]
-
-    for metric, joined in zip(members.values(), join_metrics(route, call, read), strict=True):
-        vars(metric).update(_jointly_fetched=joined, _computed=None)
-
-
-def _read(metric: JointSync, path: str, route: CommContext) -> Local:
-    return read_local(metric, path, route, metric._gather_state_names, metric._updates_at_merge)
-
-
-def _hollow_states(metric: Metric, states: Mapping[str, Any]) -> dict[str, Any]:
+def _empty_cat_states(metric: Metric, states: Mapping[str, Any]) -> dict[str, Any]:
     """torchmetrics' sync makes a tensor of a "cat" list even if no update appended to it."""
     return {
         name: torch.empty(0, dtype=metric.dtype, device=metric.device)
@@ -218,4 +202,4 @@ def _can_sync(metric: Metric, distributed_available: Callable[[], bool] | None =
 
 
 def _is_custom(dist_sync_fn: Callable[..., Any] | None) -> bool:
-    return dist_sync_fn is not None and not is_from_torchmetrics(dist_sync_fn)
+    return dist_sync_fn is not None and dist_sync_fn is not gather_all_tensors

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_gather.metrics._search import Found
+from lightning_gather.metrics._ranking._search import Found
 
 MEASURES = ("recall", "mrr", "ndcg")
 # Scores this many epsilons apart are a tie: a product may round equal columns differently.

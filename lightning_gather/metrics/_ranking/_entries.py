@@ -8,25 +8,23 @@ from torch import Tensor
 from torch.nn import ModuleDict
 from torchmetrics import Metric
 
-from lightning_gather._comm import LOCAL, Options, exchange, get_context
 from lightning_gather.metrics._gather_metric import GatherMetric
-from lightning_gather.metrics._lists import list_states
-from lightning_gather.metrics._syncing import compute_gathers
+from lightning_gather.metrics._sync import compute_context, list_states
 
 
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     scores: dict[str, Tensor]
     lists: list[list[Any]]  # the states that they came from,
     lengths: list[int]  # and how far those had grown
 
 
-class Scores(ModuleDict):
+class Entries(ModuleDict):
     """The entries of ``owner``, whose states are all lists. They share one ``compute``."""
 
     def __init__(self, owner: GatherMetric, keys: Sequence[str]) -> None:
-        super().__init__({key: _Score(self, key) for key in keys})
+        super().__init__({key: _Entry(self, key) for key in keys})
         vars(self)["owner"] = owner  # a parent, so not a submodule
-        self._kept: _Kept | None = None
+        self._kept: _Cached | None = None
 
     def latest(self) -> dict[str, Tensor]:
         """Every rank must call this. They compute anew if the states of any have changed."""
@@ -38,10 +36,9 @@ class Scores(ModuleDict):
             and kept.lengths == lengths
             and all(map(operator.is_, kept.lists, lists))
         )
-        route = get_context(owner.process_group) if compute_gathers(owner) else LOCAL
         call = f"{type(owner).__name__}[key].compute"
-        if not exchange(route, call, lambda: is_current, Options()).all() or kept is None:
-            kept = self._kept = _Kept(owner.compute(), lists, lengths)
+        if not all(compute_context(owner).handshake(call, is_current)) or kept is None:
+            kept = self._kept = _Cached(owner.compute(), lists, lengths)
         return kept.scores
 
     def note_step(self, scores: dict[str, Tensor] | None) -> None:
@@ -51,10 +48,10 @@ class Scores(ModuleDict):
             vars(score)["_forward_cache"] = scores and scores[key]
 
 
-class _Score(Metric):
+class _Entry(Metric):
     higher_is_better = True
 
-    def __init__(self, scores: Scores, key: str) -> None:
+    def __init__(self, scores: Entries, key: str) -> None:
         super().__init__()
         vars(self)["scores"] = scores
         self.key = key

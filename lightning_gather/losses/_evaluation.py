@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import get_context
+from lightning_gather._comm import current_step, get_context
 from lightning_gather._precision import full_precision
 from lightning_gather.losses._batch import Batch, gather_batch
 from lightning_gather.losses._graph import Outcome, attach_gradients
@@ -29,7 +29,7 @@ def evaluate(
     agreed["normalize"] = bool(settings.normalize)
     call = f"{name}({', '.join(f'{key}={value}' for key, value in agreed.items())})"
     with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
-        batch = gather_batch(get_context(group), call, lambda: Offer(describe(), settings))
+        batch = gather_batch(get_context(group), call, lambda: Offer(_own(describe()), settings))
     facts, inputs, columns = batch.anywhere, batch.offer.inputs, batch.logits.columns
     is_finite = batch.is_finite
     if is_finite and batch.size:
@@ -42,3 +42,9 @@ def evaluate(
     wanted = facts.wants_rows, facts.wants_columns, facts.wants_negatives
     is_training = any(wanted) or facts.wants_scale or facts.wants_bias or not batch.size
     return attach_gradients(outcome, inputs) if is_training else outcome.loss
+
+
+def _own(share: Share) -> Share:
+    if not current_step().is_stand_in:
+        return share
+    return Share(*(each[:0] if isinstance(each, Tensor) else each for each in share))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather._comm import graph_anchor
+from lightning_gather._comm import current_step, graph_anchor
 
 
 class Outcome(NamedTuple):
@@ -47,6 +47,7 @@ class _KnownGradients(torch.autograd.Function):
         loss, *gradients = results
         link = anchor.new_empty(0)  # as an output, it leads to the inputs without holding them
         ctx.save_for_backward(link, *gradients)
+        ctx.step, ctx.is_local = current_step(), [given.ndim == 2 for given in inputs]
         ctx.devices = [given.device for given in inputs]
         return loss, link
 
@@ -56,9 +57,10 @@ class _KnownGradients(torch.autograd.Function):
         if torch.is_grad_enabled():  # create_graph=True
             gradients = [_NoSecondDerivative.apply(gradient, link) for gradient in gradients]
         # The weight applies in full precision; autograd then rounds to each input's dtype.
+        own = weight / (ctx.step.loss_weight or 1)
         scaled = [
-            (gradient * weight.to(gradient.device)).to(device)
-            for gradient, device in zip(gradients, ctx.devices, strict=True)
+            (gradient * (own if is_local else weight).to(gradient.device)).to(device)
+            for gradient, device, is_local in zip(gradients, ctx.devices, ctx.is_local, strict=True)
         ]
         return None, None, *scaled
 

@@ -1,7 +1,8 @@
 """Converts stock metrics, collections and wrappers in place."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from torch.nn import Module
@@ -14,7 +15,7 @@ from lightning_gather.metrics._sync import (
     allow_idle_rank,
     call_name,
     check_private_names,
-    fetched_together,
+    fetched_by_group,
     has_stock_sync,
     repair_states,
     update_alike,
@@ -76,6 +77,21 @@ def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
     return metric
 
 
+def fetched_together(
+    call: str, metrics: Mapping[str, Module]
+) -> contextlib.AbstractContextManager[None]:
+    """Gather at once for the fused metrics that computing all of ``metrics`` is sure to reach.
+
+    Every rank must enter this with the same metrics in the same order, and update none inside it.
+    The keys name them in errors.
+    """
+    members: dict[int, tuple[str, JointSync]] = {}
+    for name, metric in metrics.items():
+        if isinstance(metric, JointSync) or _is_plain_parent(metric):
+            members |= {id(each): (path, each) for path, each in _walk(metric, name and f"{name}.")}
+    return fetched_by_group(call, dict(members.values()))
+
+
 class _Converted:
     """An object whose class was made at run time, and so cannot be pickled by name."""
 
@@ -109,8 +125,7 @@ class _FusedCollection(_Converted, MetricCollection):
 
     def compute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Compute every member, after one gather for all."""
-        members = _members(self) if _is_plain_parent(self) else {}
-        with fetched_together(call_name(self), members):
+        with fetched_together(call_name(self), {"": self}):
             return super().compute(*args, **kwargs)
 
     def _equal_metric_states(self, metric1: Metric, metric2: Metric) -> bool:  # type: ignore[override]
@@ -143,7 +158,7 @@ def _convert(module: Module) -> None:
 def _fetch_first(wrapper: Metric, compute: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compute)
     def compute_after_one_gather(*args: Any, **kwargs: Any) -> Any:
-        with fetched_together(call_name(wrapper), _members(wrapper)):
+        with fetched_together(call_name(wrapper), {"": wrapper}):
             return compute(*args, **kwargs)
 
     return compute_after_one_gather
@@ -153,21 +168,16 @@ def _is_plain_parent(module: Module) -> bool:
     return getattr(_stock_class(module), "compute", None) in _PLAIN_PARENTS
 
 
-def _members(parent: Module) -> dict[str, JointSync]:
-    """The metrics that ``parent.compute`` is sure to compute, each once, by path."""
-    unique = {id(metric): (path, metric) for path, metric in _walk(parent, "")}
-    return dict(unique.values())
-
-
-def _walk(parent: Module, path: str) -> Iterator[tuple[str, JointSync]]:
-    if isinstance(parent, MetricCollection):
-        parent.values(copy_state=False)  # hands each group's states to all its members
-    # Not `named_children`, which hashes each metric, and so every item of its states.
-    for name, child in parent._modules.items():
-        if isinstance(child, JointSync):
-            yield f"{path}{name}.", child
-        elif child is not None and (_is_plain_parent(child) or not hasattr(child, "compute")):
-            yield from _walk(child, f"{path}{name}.")
+def _walk(module: Module, path: str) -> Iterator[tuple[str, JointSync]]:
+    if isinstance(module, JointSync):
+        yield path, module
+    elif _is_plain_parent(module) or not hasattr(module, "compute"):
+        if isinstance(module, MetricCollection):
+            module.values(copy_state=False)  # hands each group's states to all its members
+        # Not `named_children`, which hashes each metric, and so every item of its states.
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from _walk(child, f"{path}{name}.")
 
 
 def _stock_class(module: Module) -> type:

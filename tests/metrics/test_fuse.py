@@ -16,7 +16,7 @@ from torchmetrics.classification import (
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import MetricTracker, MinMaxMetric, MultioutputWrapper
 
-from lightning_gather.metrics import fuse_sync
+from lightning_gather.metrics import fetched_together, fuse_sync
 from tests.checks import assert_close, assert_same, recorded_calls
 from tests.metrics.feeding import LOCAL, counted, feed, own
 
@@ -61,6 +61,21 @@ def compute_family():
 
 def test_a_collection_of_anything_costs_one_collective(ranks):
     ranks.run(compute_family)
+
+
+def compute_by_name():
+    total = SumMetric()
+    metrics = {"total": total, "again": total, "doubled": 2 * total, "mean": MeanMetric()}
+    fuse_sync(torch.nn.ModuleDict(metrics), keep_cache=True)
+    for metric in (total, metrics["mean"]):
+        metric.update(dist.get_rank())
+    with recorded_calls() as calls, fetched_together("log", metrics | {"stock": SumMetric()}):
+        values = [metric.compute() for metric in metrics.values()]
+    return values, len(calls)
+
+
+def test_metrics_that_are_named_together_cost_one_collective(ranks):
+    assert ranks.run(compute_by_name) == [([3, 3, 6, 1], 1)] * 3
 
 
 def compute_cat():

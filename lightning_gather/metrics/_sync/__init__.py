@@ -1,5 +1,6 @@
 """Joins the states of metrics over updates and ranks, in place of torchmetrics' own sync."""
 
+from lightning_gather.metrics._sync._checkpoints import count_loaded_states_once, joined_state_dict
 from lightning_gather.metrics._sync._grouping import update_alike
 from lightning_gather.metrics._sync._internals import check_private_names, has_stock_sync
 from lightning_gather.metrics._sync._joining import JoinedStates
@@ -9,10 +10,11 @@ from lightning_gather.metrics._sync._joint_sync import (
     allow_idle_rank,
     call_name,
     compute_context,
+    has_joint_sync,
     no_data_message,
 )
 from lightning_gather.metrics._sync._lists import NestedListMetric, list_states
-from lightning_gather.metrics._sync._prefetch import fetched_alone, fetched_together
+from lightning_gather.metrics._sync._prefetch import fetched_alone, fetched_by_group
 from lightning_gather.metrics._sync._quirks import repair_states
 
 __all__ = [
@@ -24,9 +26,12 @@ __all__ = [
     "call_name",
     "check_private_names",
     "compute_context",
+    "count_loaded_states_once",
     "fetched_alone",
-    "fetched_together",
+    "fetched_by_group",
+    "has_joint_sync",
     "has_stock_sync",
+    "joined_state_dict",
     "list_states",
     "no_data_message",
     "repair_states",

@@ -59,7 +59,7 @@ class JointSync(Metric):
             super().sync(dist_sync_fn, process_group, should_sync, distributed_available)
             return
         joined = self._jointly_fetched if should_sync or self._sharded_state_names else None
-        is_across_ranks = should_sync and (bool(joined) or _can_sync(self, distributed_available))
+        is_across_ranks = should_sync and (bool(joined) or can_sync(self, distributed_available))
         if not (is_across_ranks or self._gather_state_names):
             return
         if joined is None:
@@ -155,8 +155,13 @@ def allow_idle_rank(metric: JointSync, compute: Callable[..., Any]) -> Callable[
     return compute_on_any_rank
 
 
+def has_joint_sync(metric: object) -> bool:
+    """Whether a sync of ``metric`` is our gather."""
+    return isinstance(metric, JointSync) and not _is_custom(metric.dist_sync_fn)
+
+
 def compute_gathers(metric: JointSync) -> bool:
-    return metric._to_sync and not _is_custom(metric.dist_sync_fn) and _can_sync(metric)
+    return metric._to_sync and has_joint_sync(metric) and can_sync(metric)
 
 
 def compute_context(metric: JointSync) -> CommContext:
@@ -196,7 +201,7 @@ def _empty_cat_states(metric: Metric, states: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _can_sync(metric: Metric, distributed_available: Callable[[], bool] | None = None) -> bool:
+def can_sync(metric: Metric, distributed_available: Callable[[], bool] | None = None) -> bool:
     available = distributed_available or metric.distributed_available_fn
     return bool(metric._reductions) and callable(available) and available()
 

@@ -16,11 +16,10 @@ from lightning_gather.metrics._sync._joint_sync import (
 
 
 @contextlib.contextmanager
-def fetched_together(call: str, metrics: Mapping[str, JointSync]) -> Iterator[None]:
+def fetched_by_group(call: str, metrics: Mapping[str, JointSync]) -> Iterator[None]:
     """Gather for all of ``metrics`` at once, so that their ``compute`` need not.
 
-    That takes one gather for each process group among them. The keys are their paths, each with a
-    dot at its end. Every rank must enter this with the same metrics in the same order.
+    That takes one gather for each process group among them. The keys are their paths.
     """
     by_group: dict[Any, dict[str, JointSync]] = {}
     for path, metric in metrics.items():

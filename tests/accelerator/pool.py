@@ -6,7 +6,7 @@ import os
 import lightning as L
 import torch
 import torch.distributed as dist
-from lightning.pytorch.accelerators import Accelerator, CUDAAccelerator
+from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -32,6 +32,7 @@ _device = torch.device("cpu")
 
 
 def own_device():
+    """This rank's accelerator, or the CPU outside the pool."""
     return _device
 
 
@@ -43,26 +44,38 @@ class DevicePool:
 
     def __init__(self, folder, device_type):
         self.device_type = device_type
+        self.fall_back = None  # why every task runs on one rank, if it does
         self._ranks = RankPool(folder, size=2, join=_join)
+        self._laptop = RankPool(folder, size=1, join=_join)  # the package remembers what it probed
 
     def run(self, task, *args, setup="side", world=2, **kwargs):
         ccl = "nccl" if self.device_type == "cuda" else simulator.BACKEND
         backend = SETUPS[setup] and SETUPS[setup].format(ccl=ccl, device=self.device_type)
         options = {
-            "world": world if backend else 1,
+            "world": world if backend and not self.fall_back else 1,
             "world_backend": (self.device_type, backend, setup == "bound"),
         }
-        return self._ranks.run(_run_in, setup, task, args, kwargs, **options)
+        pool = self._laptop if setup == "mps" else self._ranks
+        return pool.run(_run_in, setup, task, args, kwargs, **options)
+
+    def fall_back_unless(self, probe):
+        """Run all later tasks on one rank, if two cannot run this one."""
+        try:
+            self.run(probe, setup="alone")
+        except (AssertionError, EOFError, ConnectionError) as error:
+            cause = " ".join(str(error).splitlines()[-3:]) or "a rank died"
+            self.fall_back = f"fell back to ONE rank, since two cannot share this device: {cause}"
 
     def close(self):
         self._ranks.close()
+        self._laptop.close()
 
 
 def device_trainer(strategy="ours", precision="32-true", **options):
     """A Trainer on this rank's device. ``strategy`` is "ours", "stock", or a strategy."""
     options = {
         "accelerator": _accelerator(),
-        "devices": [_device.index],
+        "devices": 1 if _device.type == "cpu" else [_device.index],
         "logger": False,
         "enable_checkpointing": False,
         "enable_model_summary": False,
@@ -70,8 +83,9 @@ def device_trainer(strategy="ours", precision="32-true", **options):
         "max_epochs": 1,
     } | options
     plugins = [OneRankANode()]
-    if precision.endswith("mixed") and _device.type != "cuda":  # Lightning would autocast "cuda"
-        plugins.append(MixedPrecision(precision, _device.type))
+    if precision.endswith("mixed"):  # for this device, and with a scale that skips no first step
+        scaler = torch.amp.GradScaler(_device.type, 2.0**8) if precision == "16-mixed" else None
+        plugins.append(MixedPrecision(precision, _device.type, scaler))
     else:
         options["precision"] = precision
     if not dist.is_initialized():
@@ -102,7 +116,7 @@ class SimAccelerator(Accelerator):
 
 
 def _accelerator():
-    return CUDAAccelerator() if _device.type == "cuda" else SimAccelerator()
+    return {"cpu": CPUAccelerator, "cuda": CUDAAccelerator, "sim": SimAccelerator}[_device.type]()
 
 
 def _join(rank, world, setting, store):

@@ -1,30 +1,53 @@
-import lightning as L
+"""Whole runs on devices equal that of one CPU process."""
+
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_gather import losses
-from tests.accelerator.pool import device_trainer
+from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.compat import get_rank, get_world_size
+from tests.accelerator.checks import assert_near, on_host
+from tests.accelerator.models import Pairs, Stream, samples
+from tests.accelerator.pool import device_trainer, own_device
 
 
-class Pairs(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.encoder, self.loss = torch.nn.Linear(4, 4), losses.CLIPLoss()
+def whole_run(folder, **options):
+    data, model, outputs = samples(13), Pairs(), GatherOutputs(id_key="id")
+    trainer = device_trainer(callbacks=[outputs], max_epochs=2, num_sanity_val_steps=0, **options)
+    trainer.fit(model, DataLoader(data[:12], 12 // get_world_size()), DataLoader(data, 3))
+    result = {key: trainer.callback_metrics[key] for key in ("mean", "plain", "loss_epoch")}
+    result |= {"outputs": outputs.result("validate"), "weights": dict(model.named_parameters())}
+    trainer.save_checkpoint(path := folder / "last.ckpt")
+    # Fewer samples than ranks, and then a stream that only the last rank has.
+    is_last = get_rank() == get_world_size() - 1
+    for name, dataset in {"one": data[:1], "stream": Stream(data[:5] * is_last)}.items():
+        loader = DataLoader(dataset, 2)
+        (result[name],) = trainer.validate(Pairs(), loader, ckpt_path=path, verbose=False)
+    if own_device().type == "cuda":  # no rank has opened another rank's GPU
+        used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+        assert list(used) == [own_device().index]
+    return on_host(result)
 
-    def training_step(self, x):
-        return self.loss(self.encoder(x), x.flip(1))
 
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01)
-
-
-def fit(precision):
-    model = Pairs()
-    device_trainer(precision=precision).fit(model, DataLoader(torch.randn(12, 4), 3))
-    return model.encoder.weight.cpu()
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return whole_run(tmp_path_factory.mktemp("expected"))
 
 
-def test_the_ranks_train_one_model(simulated):
-    for precision in ("32-true", "bf16-mixed"):
-        assert torch.equal(*simulated.run(fit, precision, setup="alone"))
-    simulated.run(fit, "32-true", setup="mps")
+@pytest.mark.parametrize("setup", ["alone", "bound", "both", "single"])
+def test_fit_save_and_validate(devices, setup, expected, tmp_path):
+    for result in devices.run(whole_run, tmp_path, setup=setup):
+        assert_near(result, expected, 1e-4)
+
+
+def test_one_process_on_mps(simulated, expected, tmp_path):
+    assert_near(*simulated.run(whole_run, tmp_path, setup="mps"), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)]
+)
+def test_mixed_precision(devices, precision, dtype, expected, tmp_path):
+    for result in devices.run(whole_run, tmp_path, precision=precision, setup="alone"):
+        assert result["outputs"]["embedding"].dtype == dtype
+        assert_near(result, expected, 3e-2)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tests.simulator import operators, transfers
 from tests.simulator.backend import BACKEND, SimCCL
-from tests.simulator.memory import NAME, new_storage
+from tests.simulator.memory import NAME, new_storage, resize_storage, storage_bytes
 
 IS_SUPPORTED = torch.__version__ >= "2.14"
 NEEDS = "the simulator needs torch 2.14, for a device and a backend that are written in Python"
@@ -22,8 +22,11 @@ def install():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     operators.register()
     dist.Backend.register_backend(BACKEND, SimCCL, devices=[NAME])
+    dist.Backend.backend_capability["gloo"].append(NAME)  # as it lists CUDA
     # What follows has no hook that Python could implement.
     torch.UntypedStorage.__new__ = new_storage
+    torch.UntypedStorage.resize_ = resize_storage
+    torch.UntypedStorage.size = torch.UntypedStorage.nbytes = storage_bytes
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = transfers.pin_memory, transfers.is_pinned
     for factory in ("empty", "empty_like", "zeros", "tensor"):
         setattr(torch, factory, transfers.pinning(getattr(torch, factory)))
@@ -47,7 +50,7 @@ def _device_module():
         device=lambda device: contextlib.nullcontext(),
         Event=transfers.Event,
         Stream=transfers.Stream,
-        stream=contextlib.nullcontext,
+        stream=lambda stream: contextlib.nullcontext(),
         current_stream=transfers.Stream,
         synchronize=lambda device=None: transfers.wait(),
         manual_seed_all=operators.generator.manual_seed,

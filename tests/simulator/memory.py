@@ -104,6 +104,20 @@ def new_storage(cls, *args, **kwargs):
     return torch._C.StorageBase.__new__(cls, *args, **kwargs)
 
 
+def resize_storage(storage, nbytes):
+    """FSDP frees a storage and later restores it. The memory stays, and loses its values."""
+    if storage.device.type != NAME:
+        return torch._C.StorageBase.resize_(storage, nbytes)
+    assert nbytes in (0, storage.host.nbytes())
+    storage.is_freed = not nbytes
+    storage.host.fill_(UNWRITTEN)
+    return storage
+
+
+def storage_bytes(storage):
+    return 0 if getattr(storage, "is_freed", False) else torch._C.StorageBase.nbytes(storage)
+
+
 def _storage_over(memory):
     storage = _over_pointer(memory.data_ptr(), torch.device(NAME, 0), memory.nbytes())
     storage.host = memory  # torch keeps a storage's Python object for as long as the storage

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.simulator import rules, transfers
+from tests.simulator import batch_norm, rules, transfers
 from tests.simulator.counts import note
 from tests.simulator.memory import (
     CPU_KEYS,
@@ -44,6 +44,7 @@ def register():
     library, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([library, everything])
     kernels = {"copy_": transfers.copy, "_to_copy": transfers.to_copy}
+    kernels["record_stream"] = lambda tensor, stream: None
     kernels |= {name: functools.partial(_run, _op(name), _op(name)) for name in _UNDECOMPOSED}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
@@ -78,6 +79,8 @@ def _kernel_for(full_name):
         return functools.partial(allocate, op)
     if name in rules.PRODUCTS and overload in ("dtype", "dtype_out"):
         return functools.partial(_run, op, functools.partial(_half_product, getattr(torch, name)))
+    if full_name in batch_norm.KERNELS:
+        return functools.partial(_run, op, batch_norm.KERNELS[full_name])
     if name in ("logaddexp", "logaddexp2"):
         return functools.partial(_run, op, functools.partial(_logaddexp, op))
     return functools.partial(_run, op, op) if _has_kernel(full_name, "CPU") else None

@@ -85,7 +85,13 @@ class Event:
         wait()
 
 
-class Stream(Event):
+class Stream(Event, torch.Stream):
+    """All streams are the one in which kernels run at once."""
+
+    def __new__(cls, *args, **kwargs):
+        device_type = int(torch._C._autograd.DeviceType.PrivateUse1)
+        return torch.Stream.__new__(cls, stream_id=0, device_index=0, device_type=device_type)
+
     def record_event(self, event=None):
         return event or Event()
 

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_gather._comm import CommContext, get_world_context
+from lightning_gather._lightning import keeps_predictions
 from lightning_gather.callbacks._collecting._callback import CollectingCallback, context_of
 from lightning_gather.callbacks._collecting._collector import Selection
 from lightning_gather.callbacks._files._atomic import AtomicFile
@@ -18,7 +19,6 @@ from lightning_gather.callbacks._files._final_write import write_file
 from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._npy import Npy
 from lightning_gather.callbacks._files._spool import Spool
-from lightning_gather.callbacks._internals import keeps_predictions
 
 _REPORT_SECONDS = 3.0
 _WORTH_A_WARNING_BYTES = 2**27

@@ -1,6 +1,7 @@
 """The mixin that gives any parallel strategy routed gathers and exact evaluation."""
 
 import contextlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,14 +10,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from lightning_gather._comm import LOCAL, get_context, make_context, use_context
+from lightning_gather._comm import LOCAL, current_step, get_context, make_context, use_context
+from lightning_gather._lightning import check_names, group_timeout, overridden
 from lightning_gather._torch_internals import never_compiled
 from lightning_gather.metrics import fuse_sync
-from lightning_gather.strategies._evaluation import ExactEvaluation
-from lightning_gather.strategies._internals import group_timeout
+from lightning_gather.strategies._evaluation import ExactEvaluation, add_advice
 from lightning_gather.strategies._metrics import metric_owners
-from lightning_gather.strategies._overrides import overridden
-from lightning_gather.strategies._pacing import add_advice
 from lightning_gather.strategies._stacking import gather_and_stack
 
 if TYPE_CHECKING:
@@ -37,15 +36,35 @@ class GatherStrategyMixin(_Host):
             number of steps on every rank. Training keeps Lightning's sampler, and so does Fabric,
             which does not say what a loader is for.
         fuse_metrics: Apply ``fuse_sync`` to the metrics of the module and of the callbacks.
+        exact_train: Count each training sample once an epoch, and give each step the gradient of
+            one process on the ranks' joined batches.
+        sync_logs: Reduce every epoch-level value of ``self.log`` over the ranks, as with
+            ``sync_dist=True``. Without it, early stopping on such a value follows rank 0's samples.
+        side_group: Make the gloo group. Without it, headers and CPU data go through the GPU, and
+            each call waits for the device.
         args, kwargs: For the strategy behind the mixin.
     """
 
+    # For pickles from before these options.
+    exact_train = sync_logs = False
+    side_group = True
+
     def __init__(
-        self, *args: Any, exact_eval: bool = True, fuse_metrics: bool = True, **kwargs: Any
+        self,
+        *args: Any,
+        exact_eval: bool = True,
+        fuse_metrics: bool = True,
+        exact_train: bool = False,
+        sync_logs: bool = False,
+        side_group: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.exact_eval = exact_eval
         self.fuse_metrics = fuse_metrics
+        self.exact_train = exact_train
+        self.sync_logs = sync_logs
+        self.side_group = side_group
         self._installed = contextlib.ExitStack()
         self._evaluation: ExactEvaluation | None = None
         self._data_parallel_group: ProcessGroup | None = None  # None for the world
@@ -57,7 +76,7 @@ class GatherStrategyMixin(_Host):
 
         Metric updates, logs and outputs are dropped for you. Ask this before other side effects.
         """
-        return self._evaluation is not None and self._evaluation.in_stand_in_step
+        return current_step().is_stand_in
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -69,14 +88,15 @@ class GatherStrategyMixin(_Host):
             along = mesh.mesh.movedim(mesh.mesh_dim_names.index("data_parallel"), -1)
             peer_sets = along.reshape(-1, along.shape[-1]).tolist()
         group, timeout = self._data_parallel_group, group_timeout(self)
-        made = make_context(group, self.root_device, timeout, peer_sets)
+        made = make_context(group, self.root_device, timeout, peer_sets, self.side_group)
         self._installed.enter_context(use_context(self._installed.enter_context(made)))
 
     def setup(self, trainer: Trainer) -> None:
+        check_names(trainer)
         self._fuse(*metric_owners(trainer))
-        route = get_context()
-        if self.exact_eval and route.size > 1:
-            self._evaluation = ExactEvaluation(trainer, route, self._warned)
+        comm = get_context()
+        if self.exact_eval and comm.size > 1:
+            self._evaluation = ExactEvaluation(trainer, comm, self._warn)
             self._installed.enter_context(self._evaluation.installed())
         if (progress_bar := trainer.progress_bar_callback) is not None:
             self._sync_logs_before(progress_bar)
@@ -127,12 +147,12 @@ class GatherStrategyMixin(_Host):
         Every rank must call this, and all raise if a shape or dtype differs. With ``sync_grads``
         the backward pass sums over ranks and hands each rank its own entry.
         """
-        route = get_context(group)
-        if route is LOCAL:  # no process group
+        comm = get_context(group)
+        if comm is LOCAL:  # no process group
             return super().all_gather(tensor, group, sync_grads)
-        if route.size == self.world_size:  # Lightning passes the world where the user passed None
-            route = get_context()
-        return gather_and_stack(route, tensor, sync_grads)
+        if comm.size == self.world_size:  # Lightning passes the world where the user passed None
+            comm = get_context()
+        return gather_and_stack(comm, tensor, sync_grads)
 
     def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:
         """As the strategy's own, with what ``self.log(sync_dist=True)`` needs to be exact."""
@@ -173,6 +193,12 @@ class GatherStrategyMixin(_Host):
         self._fuse_late_metrics()
         if self._evaluation is not None:
             self._evaluation.start_loop()
+
+    def _warn(self, text: str) -> None:
+        """Once for each text, over all runs of the Trainer."""
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"{type(self).__name__} {text}.", stacklevel=1)
 
     def _uninstall(self) -> None:
         self._evaluation = self._data_parallel_group = None

@@ -5,8 +5,8 @@ import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 
-from lightning_gather._loaders import find_shard
-from lightning_gather.strategies._sharding import count_real_steps, shard_exactly
+from lightning_gather._lightning import find_layout
+from lightning_gather.strategies._evaluation._sharding import count_real_steps, shard_exactly
 
 
 def shards(size, world, batch_size, shuffle=False, **options):
@@ -39,7 +39,7 @@ def test_each_sample_once_in_equal_steps():
             assert len(batches) == len(loader) == -(-size // (world * batch_size))
             assert all(0 < len(batch) <= batch_size for batch in batches)
             assert list(itertools.chain(*batches[:real])) == order[rank::world]
-            assert find_shard(loader).batch_sizes == list(map(len, batches))
+            assert find_layout(loader).batch_sizes == list(map(len, batches))
             may_stand_in = batch_size == 1 or size < world
             assert len(batches) - real <= may_stand_in
 

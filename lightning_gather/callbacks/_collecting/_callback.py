@@ -10,10 +10,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_gather._comm import LOCAL, CommContext, current_step, get_context
-from lightning_gather._empty_ranks import empty_ranks_kept_in_step
-from lightning_gather._loaders import Shard, find_shard, find_unbatched_shard
+from lightning_gather._lightning import (
+    Layout,
+    check_names,
+    empty_ranks_kept_in_step,
+    find_layout,
+    own_draw,
+    running_loaders,
+)
 from lightning_gather.callbacks._collecting._collector import Collector, Selection
-from lightning_gather.callbacks._internals import own_draw, running_loaders
 
 _Collector = TypeVar("_Collector", bound=Collector)
 _FIRST_LATE_CHECK = 256
@@ -42,6 +47,8 @@ def _hook(method: Callable[..., None], stage: str) -> Any:
 class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     """Between an epoch's start and end, it communicates only at steps that every rank reaches."""
 
+    handles_stand_ins = True
+
     handles_stand_ins = True  # so the strategy lets these hooks run in a stand-in step
 
     def __init__(
@@ -57,6 +64,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         self._installed = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        check_names(trainer)
         self._installed.enter_context(empty_ranks_kept_in_step(trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -89,7 +97,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         ]
         own_steps = [
             # A stream, or anything else with an __iter__ of its own, may end before its length.
-            int(min(most, len(shard.batch_sizes)))
+            int(min(most, shard.sure_steps))
             if shard and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
             else int(stage == "train")
             for (shard, _, _), (group, most) in zip(selections, loaders, strict=True)
@@ -186,9 +194,9 @@ def _is_check(step: int) -> bool:
     return step == 1 or (step >= _FIRST_LATE_CHECK and step.bit_count() == 1)
 
 
-def _common_shard(loaders: Sequence[Any]) -> Shard | None:
+def _common_shard(loaders: Sequence[Any]) -> Layout | None:
     """Loaders that are combined into one batch have an order only if they share their layout."""
     if not all(getattr(loader, "in_order", True) for loader in loaders):
         return None
-    first, *others = (find_shard(loader) or find_unbatched_shard(loader) for loader in loaders)
+    first, *others = (find_layout(loader) for loader in loaders)
     return first if all(other == first for other in others) else None

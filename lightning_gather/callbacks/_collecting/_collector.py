@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_gather._loaders import Shard
+from lightning_gather._lightning import Layout
 from lightning_gather._tree import flatten_node, map_columns, num_rows, pack, tree_map
 from lightning_gather.callbacks._collecting._ordering import PADDING, copy_ids
 
@@ -34,7 +34,7 @@ class StepOutputs(NamedTuple):
 class Selection(NamedTuple):
     """What to take from each step, and how the loader's samples are laid out."""
 
-    shard: Shard | None
+    shard: Layout | None
     keys: Sequence[Any] | None
     id_key: str | None
 

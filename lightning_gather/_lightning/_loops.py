@@ -1,20 +1,26 @@
-"""The private names of Lightning that the strategy needs, each under a test.
+"""Takes charge of the steps of Lightning's validation, test and prediction loops.
 
 Nothing here tests for a class of Lightning, since ``pytorch_lightning`` has its own copy of each.
 """
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import Trainer
 
-from lightning_gather.strategies._overrides import overridden
+from lightning_gather._lightning._names import overridden, uses
+
+uses(
+    "test_loop._data_fetcher",
+    "test_loop._results.update_metrics",
+    "predict_loop._data_fetcher",
+    "predict_loop._predictions",
+)
 
 
-class Step(NamedTuple):
+class FetchedBatch(NamedTuple):
     batch: Any
     batch_idx: int
     dataloader_idx: int
@@ -24,35 +30,8 @@ def group_timeout(strategy: object) -> timedelta | None:
     return getattr(strategy, "_timeout", None)
 
 
-@contextlib.contextmanager
-def evaluation_loaders_changed(
-    trainer: Trainer, ranks: int, change: Callable[[Any, str], Any]
-) -> Iterator[None]:
-    """Pass each evaluation loader, with its sampler injected, through ``change(loader, stage)``.
-
-    The public ``process_dataloader`` is not told the stage, and comes after the warning and the
-    assertion that are avoided here.
-    """
-    connector: Any = trainer._data_connector
-    prepare, resolve = connector._prepare_dataloader, connector._resolve_sampler
-
-    def resolve_with_padding(dataloader: Any, shuffle: bool, mode: Any) -> Any:
-        sampler = dataloader.sampler
-        is_too_short = isinstance(sampler, Sized) and 0 < len(sampler) < ranks
-        if mode.value == "predict" and (is_too_short or dataloader.batch_sampler is None):
-            mode = type(mode).TESTING  # its sampler pads, and the padding feeds the stand-ins
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
-            return resolve(dataloader, shuffle=shuffle, mode=mode)
-
-    def prepare_and_change(dataloader: Any, shuffle: bool, mode: Any) -> Any:
-        if mode.value == "train":
-            return prepare(dataloader, shuffle=shuffle, mode=mode)
-        with overridden(connector, "_resolve_sampler", resolve_with_padding):
-            return change(prepare(dataloader, shuffle=shuffle, mode=mode), mode.value)
-
-    with overridden(connector, "_prepare_dataloader", prepare_and_change):
-        yield
+def keeps_predictions(trainer: Trainer) -> bool:
+    return trainer.predict_loop.return_predictions
 
 
 class RunningLoop:
@@ -65,10 +44,10 @@ class RunningLoop:
         self.combines_loaders = combined._mode != "sequential" and len(self.loaders) > 1
         self.step_fetches = type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
-    def steps(self) -> Iterator[Step]:
-        return (Step(*fetched) for fetched in _remainder(self._loop._data_fetcher))
+    def steps(self) -> Iterator[FetchedBatch]:
+        return (FetchedBatch(*fetched) for fetched in _remainder(self._loop._data_fetcher))
 
-    def take_steps_from(self, steps: Iterator[Step]) -> None:
+    def take_steps_from(self, steps: Iterator[FetchedBatch]) -> None:
         """The loop asks for a step only once the one before is over, with all of its hooks."""
         self._loop._data_fetcher = _Fetcher(self._loop._data_fetcher, steps)
 
@@ -104,10 +83,10 @@ class RunningLoop:
 class _Fetcher:
     """Lightning's data fetcher in all but the steps that it gives."""
 
-    def __init__(self, fetcher: Any, steps: Iterator[Step]) -> None:
+    def __init__(self, fetcher: Any, steps: Iterator[FetchedBatch]) -> None:
         self._fetcher, self._steps = fetcher, steps
 
-    def __next__(self) -> Step:
+    def __next__(self) -> FetchedBatch:
         return next(self._steps)
 
     def __getattr__(self, name: str) -> Any:

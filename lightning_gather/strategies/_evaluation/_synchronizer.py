@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning_gather._comm import CommContext, Options, exchange
+from lightning_gather._comm import CommContext
 from lightning_gather._errors import GatherMismatchError
-from lightning_gather.strategies._internals import Step
+from lightning_gather._lightning import FetchedBatch
 
 _END = "the end of dataloader"
 _ADVICE = (
@@ -17,7 +17,7 @@ _ADVICE = (
 )
 
 
-class Pacer:
+class StepSynchronizer:
     """A rank that finishes a loader waits in a named call.
 
     Any call of this package in a longer rank's step meets that one, which is an error on all ranks
@@ -26,16 +26,16 @@ class Pacer:
 
     def __init__(
         self,
-        route: CommContext,
+        comm: CommContext,
         stand_in: Callable[[], AbstractContextManager[None]],
         is_model_sharded: bool,
     ) -> None:
-        self._route, self._stand_in, self._is_model_sharded = route, stand_in, is_model_sharded
+        self._comm, self._stand_in, self._is_model_sharded = comm, stand_in, is_model_sharded
         self._may_be_uneven = False
 
     def pace(
-        self, steps: Iterator[Step], real_steps: Sequence[int | None]
-    ) -> Generator[Step, None, None]:
+        self, steps: Iterator[FetchedBatch], real_steps: Sequence[int | None]
+    ) -> Generator[FetchedBatch, None, None]:
         """Hand on ``steps``, given ``count_real_steps`` of each loader."""
         step = next(steps, None)
         for index, real in enumerate(real_steps):
@@ -49,14 +49,14 @@ class Pacer:
                 yield from self._take(step, real is not None and step.batch_idx >= real)
                 step = next(steps, None)
             self._may_be_uneven = False
-            self._route.handshake(f"{_END} {index}")
+            self._comm.handshake(f"{_END} {index}")
 
     def announce(self, call: str) -> None:
         """Make sure that all ranks are still stepping, before a collective that cannot tell."""
         if self._may_be_uneven:
-            self._route.handshake(call)
+            self._comm.handshake(call)
 
-    def _take(self, step: Step, is_stand_in: bool) -> Iterator[Step]:
+    def _take(self, step: FetchedBatch, is_stand_in: bool) -> Iterator[FetchedBatch]:
         if self._is_model_sharded:
             self.announce("the forward pass of a sharded model")
         if is_stand_in:
@@ -65,23 +65,26 @@ class Pacer:
         else:
             yield step
 
-    def _borrow_first_step(self, own: Step | None, index: int) -> Step | None:
+    def _borrow_first_step(self, own: FetchedBatch | None, index: int) -> FetchedBatch | None:
         """Another rank's batch, for a rank that has none.
 
         Only a step tells a rank which keys are logged, and DDP syncs its buffers in the first.
         """
         call = f"the start of dataloader {index}"
-        has_batch = self._route.handshake(call, own is not None)
+        has_batch = self._comm.handshake(call, own is not None)
         if all(has_batch) or not any(has_batch):
             return None
         lender = has_batch.index(True)
-        lent: Any = own.batch if own is not None and self._route.rank == lender else None
-        options = Options(concat=False, allow_pickle=True, root="batch")
-        batch = exchange(self._route, call, lambda: lent, options)[lender]
-        return Step(batch, 0, index) if own is None else None
+        lent: Any = own.batch if own is not None and self._comm.rank == lender else None
+        batch = self._comm.all_gather(call, lent, concat=False, allow_pickle=True, root="batch")[
+            lender
+        ]
+        return FetchedBatch(batch, 0, index) if own is None else None
 
 
 def add_advice(error: BaseException) -> None:
     """Say what to do, if ``error`` comes from a rank that ran out of batches."""
-    if isinstance(error, GatherMismatchError) and _END in str(error):
+    if isinstance(error, GatherMismatchError) and any(
+        call.startswith(_END) for call in error.calls
+    ):
         error.args = (str(error) + _ADVICE,)

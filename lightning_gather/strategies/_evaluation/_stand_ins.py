@@ -7,9 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_gather.strategies._internals import RunningLoop
+from lightning_gather._lightning import RunningLoop, overridden
 from lightning_gather.strategies._metrics import find_metrics, updates_dropped
-from lightning_gather.strategies._overrides import overridden
 
 
 @contextlib.contextmanager
@@ -45,7 +44,7 @@ def effects_dropped(
 
 
 def _is_ours(callback: object) -> bool:
-    return any(cls.__module__.startswith("lightning_gather.") for cls in type(callback).__mro__)
+    return getattr(callback, "handles_stand_ins", False)
 
 
 def _without_outputs(

@@ -1,0 +1,58 @@
+"""Every patch and private name of Lightning, and the layout of loaders over the ranks.
+
+Each file declares its private names with ``uses``, and ``check_names`` looks for them at setup.
+"""
+
+from lightning_gather._lightning._empty_ranks import empty_ranks_kept_in_step
+from lightning_gather._lightning._layout import (
+    Layout,
+    cut,
+    find_layout,
+    strided_layout,
+    unwrapped_batches,
+)
+from lightning_gather._lightning._loaders import (
+    combining_mode,
+    evaluation_loaders_changed,
+    own_draw,
+    running_loaders,
+    with_batch_sampler,
+)
+from lightning_gather._lightning._loops import (
+    FetchedBatch,
+    RunningLoop,
+    group_timeout,
+    keeps_predictions,
+)
+from lightning_gather._lightning._names import check_names, overridden, require
+from lightning_gather._lightning._samplers import (
+    is_plain_batching,
+    is_striding,
+    seeded,
+    wrapped_sampler,
+)
+
+__all__ = [
+    "FetchedBatch",
+    "Layout",
+    "RunningLoop",
+    "check_names",
+    "combining_mode",
+    "cut",
+    "empty_ranks_kept_in_step",
+    "evaluation_loaders_changed",
+    "find_layout",
+    "group_timeout",
+    "is_plain_batching",
+    "is_striding",
+    "keeps_predictions",
+    "overridden",
+    "own_draw",
+    "require",
+    "running_loaders",
+    "seeded",
+    "strided_layout",
+    "unwrapped_batches",
+    "with_batch_sampler",
+    "wrapped_sampler",
+]

@@ -1,0 +1,51 @@
+"""Checks the private names that this package relies on, and patches methods that have no hook.
+
+Without the check, a rename in Lightning would switch exactness off and give no sign.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+_TESTED = "Lightning 2.4 to 2.6 and torchmetrics 1.6 to 1.9"
+_paths: set[str] = set()
+
+
+def uses(*paths: str) -> None:
+    """Declare, at the top of a file, the dotted paths from a Trainer that the file relies on."""
+    _paths.update(paths)
+
+
+def check_names(trainer: object) -> None:
+    """Raise unless ``trainer`` has every declared path. Call this at setup."""
+    for path in sorted(_paths):
+        owner = trainer
+        *parents, last = path.split(".")
+        for name in parents:
+            require(owner, name)
+            owner = getattr(owner, name)
+        require(owner, last)
+
+
+def require(owner: object, *names: str) -> None:
+    """The same check, for an object that does not exist yet at setup. It runs no property."""
+    for name in names:
+        if not (hasattr(type(owner), name) or hasattr(owner, name)):
+            raise RuntimeError(
+                f"lightning_gather needs {type(owner).__name__}.{name}, which the installed "
+                f"release does not have. It is tested with {_TESTED}: install one of those, or a "
+                "newer lightning_gather."
+            )
+
+
+@contextlib.contextmanager
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow ``owner.name`` on the instance, and leave no trace that would upset a pickle."""
+    require(owner, name)
+    own = vars(owner)
+    earlier = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(earlier)

@@ -28,7 +28,6 @@ from lightning_gather._lightning._names import check_names, overridden, require
 from lightning_gather._lightning._samplers import (
     is_plain_batching,
     is_striding,
-    seeded,
     wrapped_sampler,
 )
 
@@ -50,7 +49,6 @@ __all__ = [
     "own_draw",
     "require",
     "running_loaders",
-    "seeded",
     "strided_layout",
     "unwrapped_batches",
     "with_batch_sampler",

@@ -10,7 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_gather._comm import get_context
+from lightning_gather._lightning._names import require
 from lightning_gather._lightning._samplers import is_plain_batching, is_striding
+from lightning_gather.samplers import GlobalBatchSampler
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Layout:
     starts: list[int]  # by step, the position of the batch's first sample
     stride: int  # between the positions within a batch
     is_unbatched: bool = False  # then a sample is an item of the dataset, perhaps a whole batch
-    # The next two are alike on all ranks. Only exact evaluation fills them in.
+    # The next two are alike on all ranks, and empty for Lightning's own shards of batches.
     short_steps: tuple[int, ...] = ()  # in which some rank's batch is padding
     uneven_steps: frozenset[int] = frozenset()  # in which the ranks' batches differ in size
 
@@ -51,12 +54,17 @@ def strided_layout(sampler: Any, batch_sizes: Sequence[int], **more: Any) -> Lay
 
 
 def find_layout(loader: object) -> Layout | None:
-    """None where it cannot be known, as for a stream or a batch sampler that regroups samples."""
+    """None where it cannot be known, as for a stream or a batch sampler that regroups samples.
+
+    Every rank must call this, since the ranks compare their draws of a ``GlobalBatchSampler``.
+    """
     if not isinstance(loader, DataLoader):
         return None
     if loader.batch_sampler is None:
         return _find_unbatched_layout(loader)
     batches = unwrapped_batches(loader)
+    if isinstance(batches, GlobalBatchSampler):
+        return _global_layout(batches)
     if isinstance(layout := getattr(batches, "layout", None), Layout):
         return layout
     if not (is_striding(getattr(batches, "sampler", None)) and is_plain_batching(batches)):
@@ -67,12 +75,36 @@ def find_layout(loader: object) -> Layout | None:
 
 def unwrapped_batches(loader: DataLoader[Any]) -> Any:
     """For prediction, Lightning wraps the batch sampler to record its indices."""
-    return getattr(loader.batch_sampler, "_batch_sampler", loader.batch_sampler)
+    batches = loader.batch_sampler
+    while hasattr(batches, "seen_batch_indices"):
+        require(batches, "_batch_sampler")
+        batches = vars(batches)["_batch_sampler"]
+    return batches
 
 
 def cut(samples: int, batch_size: int) -> list[int]:
     full, rest = divmod(samples, batch_size)
     return [batch_size] * full + [rest] * bool(rest)
+
+
+def _global_layout(sampler: GlobalBatchSampler) -> Layout:
+    """A rank whose part of a batch is empty repeats one sample there, which counts as padding."""
+    comm = get_context()
+    batches = sampler._draws.agreed(comm)
+    samples, totals = batches.bounds[-1], [b - a for a, b in itertools.pairwise(batches.bounds)]
+    parts = [batches.part(step, comm.rank, comm.size) for step in range(len(batches))]
+    return Layout(
+        comm.rank,
+        comm.size,
+        samples,
+        batch_sizes=[len(part) or 1 for part in parts],
+        starts=[part.start if part else samples for part in parts],
+        stride=1,
+        short_steps=tuple(step for step, total in enumerate(totals) if total < comm.size),
+        uneven_steps=frozenset(
+            step for step, total in enumerate(totals) if total > comm.size and total % comm.size
+        ),
+    )
 
 
 def _find_unbatched_layout(loader: DataLoader[Any]) -> Layout | None:

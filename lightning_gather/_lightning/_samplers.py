@@ -1,28 +1,15 @@
 """Tells what a sampler does by trying a copy of it, so that any subclass is recognised."""
 
-import contextlib
 import copy
 import itertools
 import random
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from lightning_gather._draws import seeded
+
 _TRIAL_BATCHES = 32
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Make all ranks draw alike from the host's global generators, which are then put back."""
-    with isolate_rng(include_cuda=False):
-        random.seed(seed % 2**32)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed % 2**32)
-        yield
 
 
 def wrapped_sampler(sampler: object) -> Any:

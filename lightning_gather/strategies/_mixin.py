@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -16,15 +16,11 @@ from lightning_gather._torch_internals import never_compiled
 from lightning_gather.metrics import fuse_sync
 from lightning_gather.strategies._evaluation import ExactEvaluation, add_advice
 from lightning_gather.strategies._metrics import metric_owners
+from lightning_gather.strategies._sharded_models import ShardedModelMixin
 from lightning_gather.strategies._stacking import gather_and_stack
 
-if TYPE_CHECKING:
-    from lightning.pytorch.strategies import DDPStrategy as _Host
-else:
-    _Host = object
 
-
-class GatherStrategyMixin(_Host):
+class GatherStrategyMixin(ShardedModelMixin):
     """Put this in front of a parallel strategy: ``class Mine(GatherStrategyMixin, DDPStrategy)``.
 
     While the Trainer runs, this package's collectives go among the data-parallel ranks: CUDA

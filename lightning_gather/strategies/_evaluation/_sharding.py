@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from lightning_gather._draws import seeded
 from lightning_gather._lightning import (
     Layout,
     cut,
     find_layout,
-    seeded,
     strided_layout,
     unwrapped_batches,
     with_batch_sampler,

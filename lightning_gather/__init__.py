@@ -10,7 +10,20 @@ from lightning_gather.collectives import (
     Rows,
     TensorBucket,
     all_gather,
+    all_reduce,
     gather,
+    global_mean,
+    local_slice,
 )
 
-__all__ = ["GatherLayer", "GatherMismatchError", "Rows", "TensorBucket", "all_gather", "gather"]
+__all__ = [
+    "GatherLayer",
+    "GatherMismatchError",
+    "Rows",
+    "TensorBucket",
+    "all_gather",
+    "all_reduce",
+    "gather",
+    "global_mean",
+    "local_slice",
+]

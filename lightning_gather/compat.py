@@ -16,8 +16,6 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import (
     LOCAL,
-    Options,
-    exchange,
     get_context,
     get_world_context,
     place_in_world,
@@ -99,22 +97,21 @@ def all_gather_op(single_node_output: Tensor, verbose: bool = False) -> Tensor:
 @never_compiled
 def evenly_divisible_all_gather(data: Tensor, concat: bool = True) -> Any:
     """The rows of all ranks, detached, joined or as a list. One process gets ``data`` itself."""
-
-    def checked() -> Tensor:
+    comm = get_context()
+    with comm.preparing("evenly_divisible_all_gather"):
         if not isinstance(data, Tensor):
             raise ValueError(f"data must be a Tensor, but got a {type(data).__name__}.")
-        return data
-
-    comm, options = get_context(), Options(concat=concat, root="data")
-    call = f"evenly_divisible_all_gather(concat={bool(concat)})"
-    return checked() if comm.size == 1 else exchange(comm, call, checked, options)
+    with torch.no_grad():
+        return data if comm.size == 1 else all_gather(data, concat=concat)
 
 
 @never_compiled
 def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
     """Each rank's numpy array, of any shapes, with the dtype kept."""
-    options = Options(concat=False, root="input_array")
-    return exchange(get_context(), "gather_tensors", lambda: np.asarray(input_array), options)
+    comm, call = get_context(), "gather_tensors"
+    with comm.preparing(call):
+        array = np.asarray(input_array)
+    return comm.all_gather(call, array, concat=False, root="input_array")
 
 
 @never_compiled
@@ -126,19 +123,22 @@ def gather_tensors_batch(
     With a ``ret_rank`` of 0 or more, the other ranks get None.
     """
     comm, call = get_context(), f"gather_tensors_batch(ret_rank={ret_rank})"
-
-    def part_bytes() -> int:
+    with comm.preparing(call):
         if not (isinstance(part_size, Integral) and part_size > 0):
             raise ValueError(f"part_size must be a positive int, but got {part_size!r}.")
         if ret_rank >= 0 and ret_rank not in comm.ranks:
             raise ValueError(f"ret_rank must be -1 or the rank of a process, but got {ret_rank}.")
-        return np.atleast_1d(input_array)[:part_size].nbytes
-
+        array = np.asarray(input_array)
     # The widest rows set the pace, or a rank with narrow ones would slow down all.
-    chunk_bytes = int(exchange(comm, call, part_bytes, Options()).max()) * comm.size
-    dst = ret_rank if ret_rank >= 0 else None
-    options = Options(0, False, dst, chunk_bytes or None, root="input_array")
-    return exchange(comm, call, lambda: np.asarray(input_array), options)
+    part_bytes = max(comm.handshake(call, np.atleast_1d(array)[:part_size].nbytes))
+    options = {
+        "concat": False,
+        "chunk_bytes": part_bytes * comm.size or None,
+        "root": "input_array",
+    }
+    if ret_rank >= 0:
+        return comm.gather(call, array, dst=ret_rank, **options)
+    return comm.all_gather(call, array, **options)
 
 
 class _Finished:
@@ -162,18 +162,15 @@ def all_gather_multigpu(
 
     The work is done on return. With ``async_op=True`` the result is a handle with ``wait()``.
     """
-
-    def checked() -> Rows:
+    comm, call = get_context(group), "all_gather_multigpu"
+    with comm.preparing(call):
         if not _is_list_of(Tensor, input_tensor_list):
             raise TypeError("input_tensor_list must be a list of tensors, one for each device.")
         if not _is_list_of(Sequence, output_tensor_lists):
             raise TypeError("output_tensor_lists must be a list of lists, one for each device.")
-        return Rows(input_tensor_list)
-
-    comm, call = get_context(group), "all_gather_multigpu"
-    gathered = exchange(comm, call, checked, Options(root="input_tensor_list"))
-    # A second agreement, as the lists can be checked only against what was gathered.
-    comm.handshake(f"{call}(outputs)", failure=_misfit(output_tensor_lists, gathered))
+    gathered = comm.all_gather(call, Rows(input_tensor_list), root="input_tensor_list")
+    with comm.raise_together(f"{call}(outputs)"):
+        _check_outputs(output_tensor_lists, gathered)
     with torch.no_grad():
         for outputs in output_tensor_lists:
             for output, tensor in zip(outputs, gathered, strict=True):
@@ -185,7 +182,7 @@ def _is_list_of(kind: type, items: Any) -> bool:
     return isinstance(items, Sequence) and all(isinstance(item, kind) for item in items)
 
 
-def _misfit(output_lists: Sequence[Sequence[Tensor]], gathered: Rows) -> ValueError | None:
+def _check_outputs(output_lists: Sequence[Sequence[Tensor]], gathered: Rows) -> None:
     def formats(items: Sequence[Any]) -> list[str]:
         return [
             f"{item.dtype} {tuple(item.shape)}" if isinstance(item, Tensor) else type(item).__name__
@@ -194,8 +191,7 @@ def _misfit(output_lists: Sequence[Sequence[Tensor]], gathered: Rows) -> ValueEr
 
     for index, outputs in enumerate(output_lists):
         if formats(outputs) != formats(gathered):
-            return ValueError(
+            raise ValueError(
                 f"output_tensor_lists[{index}] must be a list of {len(gathered)} tensors, "
                 f"{shorten(formats(gathered))}, but got {shorten(formats(outputs))}."
             )
-    return None

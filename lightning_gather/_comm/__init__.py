@@ -5,8 +5,7 @@ from typing import Any
 
 from lightning_gather._comm._autograd import graph_anchor
 from lightning_gather._comm._context import CommContext
-from lightning_gather._comm._gather import GatherOptions as Options
-from lightning_gather._comm._gather import check_layout_options, gather_tree
+from lightning_gather._comm._gather import gather_tree
 from lightning_gather._comm._groups import (
     LOCAL,
     count_ranks,
@@ -20,6 +19,8 @@ from lightning_gather._comm._groups import (
 )
 from lightning_gather._comm._handshake import short_name
 from lightning_gather._comm._operators import gather_stacks
+from lightning_gather._comm._planning import GatherOptions as Options
+from lightning_gather._comm._planning import check_layout_options
 from lightning_gather._comm._step import StepState, current_step, use_step
 
 

@@ -23,6 +23,13 @@ class Channel:
     # backends get collectives over one fused buffer.
     pairwise: bool
 
+    def stage(self, tensor: Tensor) -> Tensor:
+        """``tensor`` on the channel's device. The host waits only for a copy that comes to it."""
+        if tensor.device == self.device:
+            return tensor
+        # Pageable memory has been read when the call returns, but pinned memory is read later.
+        return tensor.to(self.device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
+
 
 class PendingSum(NamedTuple):
     """A reduction that may still be under way on a channel."""

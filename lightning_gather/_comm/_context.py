@@ -10,8 +10,10 @@ from torch import Tensor
 
 from lightning_gather._comm import _sums, _transport
 from lightning_gather._comm._channels import ReduceOp, Topology
-from lightning_gather._comm._gather import GatherOptions, gather_tree
+from lightning_gather._comm._gather import gather_tree
 from lightning_gather._comm._handshake import exchange_metadata
+from lightning_gather._comm._planning import GatherOptions
+from lightning_gather._comm._reductions import mean_of_rows, reduce_tree
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,20 @@ class CommContext(Topology):
     def gather(self, call: str, data: Any, *, dst: int, **options: Any) -> Any:
         """As ``all_gather``, on the global rank ``dst`` alone. The others get None."""
         return gather_tree(self, call, data, GatherOptions(dst=dst, **options))
+
+    def reduce_tree(self, call: str, data: Any, op: ReduceOp = "sum", **options: Any) -> Any:
+        """Nested ``data`` reduced element by element. A rank that lacks a leaf adds nothing."""
+        return reduce_tree(self, call, data, op, GatherOptions(**options))
+
+    def mean_of_rows(self, call: str, rows: Tensor | None, **options: Any) -> Tensor:
+        """The mean along dim 0 of all ranks' ``rows``, or 0 if there are none."""
+        return mean_of_rows(self, call, rows, GatherOptions(**options))
+
+    def all_to_all(
+        self, rows: Tensor, send_sizes: Sequence[int], recv_sizes: Sequence[int]
+    ) -> Tensor:
+        """Send each rank its stretch of ``rows``, and return those that came, in rank order."""
+        return _transport.all_to_all(self, rows, send_sizes, recv_sizes)
 
     def all_reduce(self, flat: Tensor, op: ReduceOp = "sum") -> Tensor:
         """``flat`` reduced over the ranks. All get the same bits, and one rank its own tensor."""

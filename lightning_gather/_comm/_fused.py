@@ -13,7 +13,7 @@ from lightning_gather._tree import (
     as_one,
     count_bytes,
     fuse,
-    is_flat_on,
+    is_flat,
     unfuse,
     wrap_bytes,
 )
@@ -23,7 +23,7 @@ _FREE_PADDING_BYTES = 2**20
 
 
 def gather_headers(channel: Channel, own: bytearray) -> bytes:
-    return _gather_equal(channel, wrap_bytes(own).to(channel.device)).cpu().numpy().tobytes()
+    return _gather_equal(channel, channel.stage(wrap_bytes(own))).cpu().numpy().tobytes()
 
 
 def exchange_blocks(
@@ -35,8 +35,9 @@ def exchange_blocks(
 ) -> None:
     own, sizes = fuse(sources, channel.device), [count_bytes(each) for each in sinks]
     if dst is not None:
-        _send_to_one(channel, own, sinks, sizes, dst)
-    elif _are_whole_rows(sizes) and (result := _adjoining(channel.device, sinks)) is not None:
+        is_small = max(sizes) * len(sizes) <= _FREE_PADDING_BYTES
+        (_gather_to_one if is_small else _send_to_one)(channel, own, sinks, sizes, dst)
+    elif _are_whole_rows(sizes) and (result := _adjoining(sinks)) is not None:
         _all_gather(result, own, group=channel.group)
     elif _is_worth_padding(sizes):
         _gather_padded(channel, own, sinks, sizes)
@@ -79,13 +80,12 @@ def _are_whole_rows(sizes: list[int]) -> bool:
     return min(sizes) == max(sizes) and sizes[0] % ALIGNMENT == 0
 
 
-def _adjoining(device: torch.device, sinks: Sequence[Sequence[Tensor]]) -> Tensor | None:
+def _adjoining(sinks: Sequence[Sequence[Tensor]]) -> Tensor | None:
     """The sinks as one tensor that the backend can write into.
 
     Ranks may differ in this, since they make the same collective either way.
     """
-    every_sink = [sink for each in sinks for sink in each]
-    return as_one(every_sink) if every_sink[0].device == device else None
+    return as_one([sink for each in sinks for sink in each])
 
 
 def _gather_equal(channel: Channel, flat: Tensor) -> Tensor:
@@ -100,11 +100,14 @@ def _gather_padded(
     width = -(-max(sizes) // ALIGNMENT) * ALIGNMENT  # NCCL is slower on unaligned rows
     if len(own) < width:
         own = torch.nn.functional.pad(own, (0, width - len(own)))
-    gaps = [width - size for size in sizes]
-    discards = own.new_empty(sum(gaps)).split_with_sizes(gaps)
-    rows = zip(sinks, discards, strict=True)
-    every_sink = [sink for each, discard in rows for sink in (*each, discard) if sink.nbytes]
-    unfuse(_gather_equal(channel, own), every_sink)
+    _unfuse_rows(_gather_equal(channel, own), sinks, sizes)
+
+
+def _unfuse_rows(padded: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int]) -> None:
+    """Deal out one row of ``padded`` for each rank, less the padding at its end."""
+    gaps = [len(padded) // len(sizes) - size for size in sizes]
+    rows = zip(sinks, padded.new_empty(sum(gaps)).split_with_sizes(gaps), strict=True)
+    unfuse(padded, [sink for each, discard in rows for sink in (*each, discard) if sink.nbytes])
 
 
 def _broadcast_in_turn(
@@ -112,24 +115,51 @@ def _broadcast_in_turn(
 ) -> None:
     for rank, (each, size) in enumerate(zip(sinks, sizes, strict=True)):
         if size:
-            is_direct = rank != channel.rank and is_flat_on(channel.device, each)
+            is_direct = rank != channel.rank and is_flat(each)
             buffer = own if rank == channel.rank else each[0] if is_direct else own.new_empty(size)
             dist.broadcast(buffer, channel.ranks[rank], channel.group)
             if not is_direct:
                 unfuse(buffer, each)
 
 
+def _gather_to_one(
+    channel: Channel, own: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int], dst: int
+) -> None:
+    """Little data: one padded gather costs the host less than a message for each rank."""
+    width = max(sizes)
+    rows = own.new_empty(len(sizes), width) if dst == channel.rank else None
+    padded = torch.nn.functional.pad(own, (0, width - len(own)))
+    dist.gather(padded, None if rows is None else list(rows), channel.ranks[dst], channel.group)
+    if rows is not None:
+        _unfuse_rows(rows.view(-1), sinks, sizes)
+
+
 def _send_to_one(
     channel: Channel, own: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int], dst: int
 ) -> None:
-    """An all-to-all in which only ``dst`` is sent anything, since a gather cannot be uneven."""
-    sent = [len(own) if rank == dst else 0 for rank in range(len(sizes))]
-    expected = sizes if dst == channel.rank else [0] * len(sizes)
-    result = _adjoining(channel.device, sinks) if dst == channel.rank else None
-    received = own.new_empty(sum(expected)) if result is None else result
-    dist.all_to_all_single(received, own, expected, sent, group=channel.group)
-    if dst == channel.rank and result is None:
-        unfuse(received, [sink for each in sinks for sink in each])
+    """Not an all-to-all, for which NCCL would connect every pair of ranks.
+
+    An empty rank sends one byte, because all must take part if this is the group's first call.
+    """
+    if dst != channel.rank:
+        message = own if len(own) else own.new_zeros(1)
+        _run([dist.P2POp(dist.isend, message, channel.ranks[dst], channel.group)])
+        return
+    buffers = {
+        rank: each[0] if is_flat(each) else own.new_empty(max(size, 1))
+        for rank, (each, size) in enumerate(zip(sinks, sizes, strict=True))
+        if rank != dst
+    }
+    group, ranks = channel.group, channel.ranks
+    _run([dist.P2POp(dist.irecv, buffer, ranks[rank], group) for rank, buffer in buffers.items()])
+    for rank, each in enumerate(sinks):
+        if each and (rank == dst or not is_flat(each)):
+            unfuse(buffers.get(rank, own), each)
+
+
+def _run(messages: list[dist.P2POp]) -> None:
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
 
 
 def _renamed(name: str, older_name: str) -> Callable[..., object]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_gather._comm import _headers
-from lightning_gather._comm._channels import Channel, Topology
-from lightning_gather._comm._transport import communicating, exchange_blocks, gather_headers
+from lightning_gather._comm._channels import Topology
+from lightning_gather._comm._failures import communicating
+from lightning_gather._comm._transport import exchange_blocks, gather_headers
 from lightning_gather._errors import (
     PEER_ERRORS,
     GatherMismatchError,
@@ -51,9 +52,7 @@ def exchange_metadata(
         failure_type, text = describe_failure(failure)
         metadata, payload = text.encode(errors="replace"), ()
     message = b"\0".join((call.encode(errors="replace"), failure_type.encode(), metadata))
-    messages, payloads, sequence_number = _exchange_headers(
-        comm.header_channel, call, message, payload
-    )
+    messages, payloads, sequence_number = _exchange_headers(comm, call, message, payload)
     calls, failure_types, by_rank = zip(
         *(message.split(b"\0", 2) for message in messages), strict=True
     )
@@ -71,19 +70,19 @@ def short_name(call: str) -> str:
 
 
 def _exchange_headers(
-    channel: Channel, call: str, message: bytes, payload: Sequence[Tensor]
+    comm: Topology, call: str, message: bytes, payload: Sequence[Tensor]
 ) -> tuple[list[bytes], list[memoryview], int]:
-    size = _headers.header_bytes(len(channel.ranks))
+    size = _headers.header_bytes(comm.size)
     rides = 0 < count_bytes(payload) <= _headers.room_for_payload(message, size)
     riding = fuse(payload, _CPU).numpy().tobytes() if rides else b""
     own = _headers.encode_header(next(_sequence_numbers), message, riding, size)
-    with communicating(short_name(call)):
-        received = memoryview(gather_headers(channel, own))
+    with communicating(comm, short_name(call)):
+        received = memoryview(gather_headers(comm.header_channel, own))
     try:
         headers = [
             _headers.decode_header(received[at : at + size]) for at in range(0, len(received), size)
         ]
-        bodies = _complete_bodies(channel, call, message, headers)
+        bodies = _complete_bodies(comm, call, message, headers)
         opened = [header.split(body) for header, body in zip(headers, bodies, strict=True)]
     except ValueError as error:
         raise GatherMismatchError(
@@ -98,7 +97,7 @@ def _exchange_headers(
 
 
 def _complete_bodies(
-    channel: Channel, call: str, message: bytes, headers: list[_headers.Header]
+    comm: Topology, call: str, message: bytes, headers: list[_headers.Header]
 ) -> list[memoryview]:
     """Fetch the messages that were too long for their headers."""
     bodies = [header.body for header in headers]
@@ -108,9 +107,9 @@ def _complete_bodies(
             body = bytearray(header.message_bytes)
             bodies[rank], late[rank] = memoryview(body), [wrap_bytes(body)]
     if any(late):
-        own = [wrap_bytes(bytearray(message))] if late[channel.rank] else []
-        with communicating(short_name(call)):
-            exchange_blocks(channel, own, late)
+        own = [wrap_bytes(bytearray(message))] if late[comm.rank] else []
+        with communicating(comm, short_name(call)):
+            exchange_blocks(comm.header_channel, own, late)
     return [body for body in bodies if body is not None]
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gather._comm._autograd import keep_backward_in_order
 from lightning_gather._comm._context import CommContext
+from lightning_gather._comm._failures import communicating
 from lightning_gather._comm._groups import get_named_context
 from lightning_gather._comm._sums import sum_pieces
-from lightning_gather._comm._transport import communicating, exchange_blocks
+from lightning_gather._comm._transport import exchange_blocks
 from lightning_gather._tree import as_bytes
 
 _CALL = "all_gather(equal_sizes=True)"
@@ -39,6 +41,7 @@ def gather_stacks(
     stacks = _empty_stacks(tensors, group_name, size, chunk_bytes)
     if size == 1:
         return [stack.copy_(tensor) for stack, tensor in zip(stacks, tensors, strict=True)]
+    keep_backward_in_order(comm)
     for channel in filter(None, (comm.host, comm.accelerator)):
         taken = [
             (tensor, as_bytes(stack).view(size, -1).unbind())
@@ -46,7 +49,7 @@ def gather_stacks(
             if tensor.numel() and comm.channel_for(tensor.device.type) is channel
         ]
         sinks = [[by_rank[rank] for _, by_rank in taken] for rank in range(size)]
-        with communicating(_CALL):
+        with communicating(comm, _CALL):
             exchange_blocks(channel, [each for each, _ in taken], sinks, None, chunk_bytes or None)
     return stacks
 
@@ -60,7 +63,7 @@ def _sum_stacks(stacks: Sequence[Tensor], group_name: str, chunk_bytes: int) -> 
     """This rank's entry of each stack, summed over ranks."""
     comm = _context(group_name, len(stacks[0]))
     by_owner = list(zip(*(stack.unbind() for stack in stacks), strict=True))
-    with communicating(f"{_CALL}.backward"):
+    with communicating(comm, f"{_CALL}.backward"):
         return sum_pieces(comm, by_owner, chunk_bytes)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gather._comm import _fused
 from lightning_gather._comm._channels import Channel, PendingSum, ReduceOp
-from lightning_gather._tree import count_bytes, fuse, is_flat_on, unfuse, wrap_bytes
+from lightning_gather._tree import count_bytes, fuse, is_flat, unfuse, wrap_bytes
 
 # Up to this many bytes sent, one all-to-all beats a message to each peer, for all its copies.
 _ONE_CALL_BYTES = 2**21
@@ -93,7 +93,7 @@ def _exchange_in_one_call(
     theirs = [sink for peer in peers for sink in sinks[peer]]
     expected, sent = list(sizes), [len(own)] * len(sizes)
     expected[channel.rank] = sent[channel.rank] = 0
-    is_direct = is_flat_on(channel.device, theirs)
+    is_direct = is_flat(theirs)
     received = theirs[0] if is_direct else own.new_empty(sum(expected))
     copies = own if len(peers) == 1 else own.repeat(len(peers))
     work: Any = dist.all_to_all_single(received, copies, expected, sent, channel.group, True)
@@ -121,7 +121,7 @@ def _exchange_messages(
     for peer in peers if receives else ():
         for tag, message in enumerate(messages(sinks[peer]), _FIRST_BLOCK_TAG):
             buffer = message[0]
-            if not is_flat_on(channel.device, message):
+            if not is_flat(message):
                 buffer = torch.empty(count_bytes(message), dtype=torch.uint8, device=channel.device)
                 staged.append((buffer, message))
             pending.append(dist.irecv(buffer, channel.ranks[peer], channel.group, tag))

@@ -1,15 +1,16 @@
 """Moves and sums tensors whose sizes the ranks have already agreed on."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gather._comm import _fused, _pairwise
 from lightning_gather._comm._channels import Channel, PendingSum, ReduceOp, Topology
-from lightning_gather._tree import in_chunks
+from lightning_gather._tree import as_bytes, count_bytes, fuse, in_chunks, unfuse
 
 
 class _Algorithms(Protocol):
@@ -37,20 +38,6 @@ def _algorithms(channel: Channel) -> _Algorithms:
     return _pairwise if channel.pairwise else _fused
 
 
-@contextlib.contextmanager
-def communicating(call: str) -> Iterator[None]:
-    """Name the call in a failure of the backend."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"{call}: the exchange with the other ranks failed. A rank has died, or did not make "
-            f"this call within the group's timeout. The backend said: {error}"
-        ) from error
-
-
 def gather_headers(channel: Channel, own: bytearray) -> bytes:
     """Every rank's ``own``, which has one size on all, end to end."""
     return _algorithms(channel).gather_headers(channel, own)
@@ -67,13 +54,69 @@ def exchange_blocks(
 
     With ``dst`` only that member receives. The others read just the sizes of their sinks.
     """
-    exchange = _algorithms(channel).exchange_blocks
     if chunk_bytes is None:
         if any(sinks):
-            exchange(channel, sources, sinks, dst, False)
+            _exchange_staged(channel, sources, sinks, dst, False)
         return
     for source_chunk, *sink_chunks in in_chunks((sources, *sinks), chunk_bytes // len(sinks)):
-        exchange(channel, source_chunk, sink_chunks, dst, True)
+        _exchange_staged(channel, source_chunk, sink_chunks, dst, True)
+
+
+def _exchange_staged(
+    channel: Channel,
+    sources: Sequence[Tensor],
+    sinks: Sequence[Sequence[Tensor]],
+    dst: int | None,
+    is_chunk: bool,
+) -> None:
+    """What lies on another device crosses in one copy each way, since each copy is a host wait."""
+    device = channel.device
+    sources, sinks = list(sources), [list(each) for each in sinks]
+    for other, places in _elsewhere(device, [sources]).items():
+        tensors = [own[index] for own, index in places]
+        _replace(places, channel.stage(fuse(tensors, other)))
+    staged = []
+    for other, places in _elsewhere(device, sinks if dst in (None, channel.rank) else []).items():
+        tensors = [own[index] for own, index in places]
+        buffer = torch.empty(count_bytes(tensors), dtype=torch.uint8, device=device)
+        _replace(places, buffer)
+        staged.append((buffer, other, tensors))
+    _algorithms(channel).exchange_blocks(channel, sources, sinks, dst, is_chunk)
+    for buffer, other, tensors in staged:
+        unfuse(buffer.to(other), tensors)
+
+
+_Places = list[tuple[list[Tensor], int]]
+
+
+def _elsewhere(device: torch.device, lists: Sequence[list[Tensor]]) -> dict[torch.device, _Places]:
+    found: dict[torch.device, _Places] = {}
+    for own in lists:
+        for index, tensor in enumerate(own):
+            if tensor.device != device:
+                found.setdefault(tensor.device, []).append((own, index))
+    return found
+
+
+def _replace(places: _Places, buffer: Tensor) -> None:
+    pieces = buffer.split_with_sizes([own[index].nbytes for own, index in places])
+    for (own, index), piece in zip(places, pieces, strict=True):
+        own[index] = piece
+
+
+def all_to_all(
+    comm: Topology, rows: Tensor, send_sizes: Sequence[int], recv_sizes: Sequence[int]
+) -> Tensor:
+    """Send each rank its stretch of ``rows``, and return those that came, in rank order."""
+    if comm.size == 1:
+        return rows
+    channel, shape = comm.channel_for(rows.device.type), (sum(recv_sizes), *rows.shape[1:])
+    received = rows.new_empty(shape, device=channel.device)
+    row_bytes = math.prod(shape[1:]) * rows.itemsize
+    expected, sent = ([size * row_bytes for size in each] for each in (recv_sizes, send_sizes))
+    own = as_bytes(channel.stage(rows.detach()))
+    dist.all_to_all_single(as_bytes(received), own, expected, sent, channel.group)
+    return received.to(rows.device)
 
 
 def reduce_scatter(
@@ -87,7 +130,7 @@ def reduce_scatter(
         pending = reduce_scatter(comm, reals, [2 * size for size in sizes], async_op)
         return pending.then(lambda total: torch.complex(total[0::2], total[1::2]))
     channel = comm.channel_for(flat.device.type)
-    staged, device = flat.to(channel.device).contiguous(), flat.device
+    staged, device = channel.stage(flat).contiguous(), flat.device
     pending = _algorithms(channel).reduce_scatter(channel, staged, sizes, async_op)
     return pending.then(lambda total: total.to(device))
 
@@ -97,5 +140,5 @@ def all_reduce(comm: Topology, flat: Tensor, op: ReduceOp = "sum") -> Tensor:
     if comm.size == 1:
         return flat
     channel = comm.channel_for(flat.device.type)
-    staged = flat.to(channel.device).contiguous()
+    staged = channel.stage(flat).contiguous()
     return _algorithms(channel).all_reduce(channel, staged, op).to(flat.device)

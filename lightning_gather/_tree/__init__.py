@@ -4,7 +4,7 @@
 ``_comm`` takes one by one in order to send the data in between.
 """
 
-from lightning_gather._tree._assembly import Assembly
+from lightning_gather._tree._assembly import Assembly, split_by_part
 from lightning_gather._tree._bytes import (
     ALIGNMENT,
     as_bytes,
@@ -12,7 +12,7 @@ from lightning_gather._tree._bytes import (
     count_bytes,
     fuse,
     in_chunks,
-    is_flat_on,
+    is_flat,
     unfuse,
     wrap_bytes,
 )
@@ -21,8 +21,10 @@ from lightning_gather._tree._ids import Ids, copy_ids, first_of_each_id, read_id
 from lightning_gather._tree._leaves import (
     Leaf,
     array_bytes,
+    array_dtype,
     block_bytes,
     check_dense,
+    decode_text,
     describe_single,
     is_plain_array,
 )
@@ -38,8 +40,8 @@ from lightning_gather._tree._nodes import (
     tree_map,
     unflatten_node,
 )
-from lightning_gather._tree._plan import Naming, Output, Plan, make_plan
 from lightning_gather._tree._rows import Indices, num_rows, take_rows
+from lightning_gather._tree._plan import Layout, Naming, Output, Plan, build_tree, make_plan
 from lightning_gather._tree._schema import check_count, decode_schema, encode_schema, pack
 from lightning_gather._tree._values import decode_values, encode_values
 
@@ -50,6 +52,7 @@ __all__ = [
     "Assembly",
     "Ids",
     "Indices",
+    "Layout",
     "Leaf",
     "Naming",
     "Output",
@@ -57,9 +60,11 @@ __all__ = [
     "Rows",
     "are_alike",
     "array_bytes",
+    "array_dtype",
     "as_bytes",
     "as_one",
     "block_bytes",
+    "build_tree",
     "can_concatenate",
     "check_count",
     "check_dense",
@@ -68,6 +73,7 @@ __all__ = [
     "copy_ids",
     "count_bytes",
     "decode_schema",
+    "decode_text",
     "decode_values",
     "describe_single",
     "encode_schema",
@@ -77,7 +83,7 @@ __all__ = [
     "fuse",
     "holds_tensors",
     "in_chunks",
-    "is_flat_on",
+    "is_flat",
     "is_plain_array",
     "make_plan",
     "map_columns",
@@ -85,6 +91,7 @@ __all__ = [
     "num_rows",
     "pack",
     "read_ids",
+    "split_by_part",
     "take_rows",
     "tree_concat",
     "tree_map",

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from lightning_gather._tree._bytes import as_bytes, pour
 from lightning_gather._tree._leaves import array_bytes, array_dtype, decode_text
-from lightning_gather._tree._nodes import Branch, unflatten_node
-from lightning_gather._tree._plan import Output, Plan
-from lightning_gather._tree._schema import Node
+from lightning_gather._tree._plan import Output, Plan, build_tree
 
 
 class Assembly:
@@ -22,12 +20,16 @@ class Assembly:
     ``sinks[source][position]`` is the sink of that block, or None for a block with no bytes.
     """
 
-    def __init__(self, plan: Plan, device_of: Callable[[Output], torch.device]) -> None:
+    def __init__(
+        self, plan: Plan, device_of: Callable[[Output], torch.device], pad_value: float | None
+    ) -> None:
         self.plan = plan
         self.sinks: list[list[Tensor | None]] = [[None] * len(leaves) for leaves in plan.leaves]
         self.buffers: list[Any] = []
         for output in plan.outputs:
-            if output.leaf.kind == "tensor":
+            if output.is_padded:
+                buffer, sinks = _allocate_padded(output, device_of(output), pad_value)
+            elif output.leaf.kind == "tensor":
                 buffer, sinks = _allocate_tensor(output, device_of(output))
             else:
                 buffer, sinks = _allocate_on_host(output)
@@ -43,16 +45,35 @@ class Assembly:
                 pour(block.detach() if block.requires_grad else block, sink)
 
     def finish(self, allow_pickle: bool = False) -> Any:
-        return self._build(self.plan.tree, allow_pickle)
+        pairs = zip(self.plan.outputs, self.buffers, strict=True)
+        return build_tree(self.plan.tree, [_finish_leaf(*pair, allow_pickle) for pair in pairs])
 
-    def _build(self, node: Node, allow_pickle: bool) -> Any:
-        if isinstance(node, Branch):
-            return unflatten_node(
-                node, [self._build(child, allow_pickle) for child in node.children]
-            )
-        if node is None:
-            return None
-        return _finish_leaf(self.plan.outputs[node], self.buffers[node], allow_pickle)
+
+def _allocate_padded(
+    output: Output, device: torch.device, pad_value: Any
+) -> tuple[Any, Sequence[Tensor]]:
+    whole: Any
+    kind, dtype, shape, *_ = output.leaf
+    if kind == "array":
+        whole = np.full(shape, pad_value, array_dtype(dtype))
+        elements = array_bytes(whole)
+    else:
+        whole = torch.full(shape, pad_value, dtype=getattr(torch, dtype), device=device)
+        elements = as_bytes(whole).view(*shape, whole.itemsize)
+    return whole, split_by_part(output, elements)
+
+
+def split_by_part(output: Output, whole: Tensor) -> Sequence[Tensor]:
+    """A view of each source's part of ``whole``, whose first dimensions are the output's."""
+    if output.dim is None:
+        return [whole]
+    shapes = [part.leaf.shape for part in output.parts]
+    if not shapes[0]:
+        return whole.unbind()
+    pieces = whole.split_with_sizes([shape[output.dim] for shape in shapes], output.dim)
+    if not output.is_padded:
+        return pieces
+    return [piece[tuple(map(slice, shape))] for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def _allocate_tensor(output: Output, device: torch.device) -> tuple[Any, Sequence[Tensor]]:

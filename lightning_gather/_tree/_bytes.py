@@ -1,7 +1,7 @@
 """Tensors of any dtype and layout as flat bytes, which every backend can carry.
 
 A source is a tensor whose elements travel in row-major order. Its sink is a uint8 view of the
-result with as many bytes, and is flat unless the ranks are joined along an inner dimension.
+result with as many bytes, and is flat unless the result is padded or joined along an inner dim.
 """
 
 import itertools
@@ -26,17 +26,17 @@ def wrap_bytes(buffer: bytearray) -> Tensor:
 
 
 def fuse(sources: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The bytes of ``sources`` end to end on ``device``."""
+    """The bytes of ``sources`` end to end. They are on ``device``."""
     if not sources:
         return torch.empty(0, dtype=torch.uint8, device=device)
-    pieces = [as_bytes(each if each.device == device else each.to(device)) for each in sources]
+    pieces = [as_bytes(each) for each in sources]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
-    """Deal the bytes of ``fused`` to ``sinks``."""
-    sizes, device = [sink.nbytes for sink in sinks], fused.device
-    if sinks and all(sink.ndim == 1 and sink.device == device for sink in sinks):
+    """Deal the bytes of ``fused`` to ``sinks``, which are on its device."""
+    sizes = [sink.nbytes for sink in sinks]
+    if sinks and all(sink.ndim == 1 for sink in sinks):
         torch.split_with_sizes_copy(fused, sizes, out=list(sinks))  # one kernel on a GPU
         return
     for sink, piece in zip(sinks, fused.split_with_sizes(sizes), strict=True):
@@ -45,12 +45,12 @@ def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
 
 def pour(source: Tensor, sink: Tensor) -> None:
     """Copy a source into its sink, with no buffer between them."""
-    sink.view(source.dtype).view_as(source).copy_(source)
+    sink.view(source.dtype).view(source.shape).copy_(source)
 
 
-def is_flat_on(device: torch.device, sinks: Sequence[Tensor]) -> bool:
+def is_flat(sinks: Sequence[Tensor]) -> bool:
     """Whether a backend can write straight into ``sinks``."""
-    return len(sinks) == 1 and sinks[0].ndim == 1 and sinks[0].device == device
+    return len(sinks) == 1 and sinks[0].ndim == 1
 
 
 def as_one(tensors: Sequence[Tensor]) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gather._tree._assembly import Assembly
 from lightning_gather._tree._nodes import MAX_DEPTH, Rows, flatten_node, unflatten_node
-from lightning_gather._tree._plan import Naming, Output, make_plan
+from lightning_gather._tree._plan import Layout, Naming, Output, make_plan
 from lightning_gather._tree._schema import pack
 
 
@@ -62,13 +62,13 @@ def _concat_by_plan(
     items: Sequence[Any], naming: Naming, pad_value: float | None, allow_pickle: bool
 ) -> Any:
     packed = [pack(item, naming.root, allow_pickle) for item in items]
-    plan = make_plan([schema for schema, _ in packed], 0, True, naming)
+    plan = make_plan([schema for schema, _ in packed], Layout(pad_value=pad_value), naming)
 
     def device_of(output: Output) -> torch.device:
         first = output.parts[0]
         return packed[first.source][1][first.position].device
 
-    assembly = Assembly(plan, device_of)
+    assembly = Assembly(plan, device_of, pad_value)
     for source, (_, blocks) in enumerate(packed):
         assembly.fill(source, blocks)
     return assembly.finish(allow_pickle)

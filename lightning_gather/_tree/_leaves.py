@@ -38,9 +38,8 @@ def encode_leaf(value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]:
         check_dense(value)
         if type(value) is not Tensor:  # its overrides, such as MetaTensor's, do not fit raw bytes
             value = value.as_subclass(Tensor)
-        needs_grad = value.requires_grad and torch.is_grad_enabled()
         dtype = str(value.dtype).removeprefix("torch.")
-        return Leaf("tensor", dtype, tuple(value.shape), value.device.type, needs_grad), value
+        return Leaf("tensor", dtype, tuple(value.shape), value.device.type), value
     is_array = is_plain_array(value)
     if is_array and not value.dtype.hasobject:
         return Leaf("array", _name_array_dtype(value.dtype), value.shape), array_bytes(value)

@@ -56,7 +56,8 @@ def flatten_node(value: Any) -> Branch | None:
         return None
     if isinstance(value, Mapping):
         cls = "" if type(value) is dict else type(value)
-        return Branch("dict", cls, list(value), list(value.values()))
+        # Not `list(value)`, which gives a TensorDict's samples.
+        return Branch("dict", cls, list(value.keys()), list(value.values()))
     if isinstance(value, Rows):
         return Branch("Rows", "", None, value)
     if isinstance(value, list):

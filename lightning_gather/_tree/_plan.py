@@ -4,14 +4,16 @@ A source is a rank in a gather, or a step or an update in a local join. A plan d
 schemas alone, so every rank makes the same one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 
 from lightning_gather._errors import GatherMismatchError, contrast, shorten
 from lightning_gather._tree._leaves import NUMBER_DTYPES, Leaf, array_dtype, block_bytes
-from lightning_gather._tree._nodes import Branch, child_paths
+from lightning_gather._tree._nodes import Branch, child_paths, unflatten_node
 from lightning_gather._tree._schema import Node, Schema
 
 _KIND_NAMES = {
@@ -30,18 +32,29 @@ class Part(NamedTuple):
     nbytes: int
 
 
+class Layout(NamedTuple):
+    """How the sources' leaves meet."""
+
+    dim: int = 0
+    concat: bool = True  # or else each source keeps an entry of its own
+    pad_value: float | None = None  # with one, the other dimensions may differ too
+    elementwise: bool = False  # for a reduction: all shapes are equal, and nothing is joined
+
+
 class Output(NamedTuple):
     """One leaf of the result."""
 
     leaf: Leaf
     parts: list[Part]
     dim: int | None  # along which the parts are joined; None for one part that comes as it is
+    is_padded: bool = False
 
 
 class Plan(NamedTuple):
     tree: Node  # indexes `outputs`
     outputs: list[Output]
     leaves: list[list[Leaf]]  # by source
+    nbytes: int  # of all outputs
 
 
 class Naming(NamedTuple):
@@ -54,16 +67,27 @@ class Naming(NamedTuple):
     shape_hint: str = ""
 
 
-def make_plan(schemas: Sequence[Schema], dim: int, concat: bool, naming: Naming) -> Plan:
-    planner = _Planner([schema.leaves for schema in schemas], dim, concat, naming)
+def make_plan(schemas: Sequence[Schema], layout: Layout, naming: Naming) -> Plan:
+    planner = _Planner([schema.leaves for schema in schemas], layout, naming)
     roots = [(source, schema.tree) for source, schema in enumerate(schemas)]
     tree = planner.merge(roots, naming.root)
-    if not concat:
+    if not layout.concat:
         tree = Branch("list", "", None, [planner.keep(*root) for root in roots])
-    return Plan(tree, planner.outputs, planner.leaves)
+    nbytes = sum(
+        block_bytes(leaf) if is_padded else sum(part.nbytes for part in parts)
+        for leaf, parts, _, is_padded in planner.outputs
+    )
+    return Plan(tree, planner.outputs, planner.leaves, nbytes)
 
 
-def can_have_gradient(leaf: Leaf) -> bool:
+def build_tree(node: Node, values: Sequence[Any]) -> Any:
+    """The data of a plan's ``tree``, given the value of each output."""
+    if isinstance(node, Branch):
+        return unflatten_node(node, [build_tree(child, values) for child in node.children])
+    return None if node is None else values[node]
+
+
+def _can_have_gradient(leaf: Leaf) -> bool:
     if leaf.kind != "tensor":
         return False
     dtype = getattr(torch, leaf.dtype)
@@ -71,8 +95,9 @@ def can_have_gradient(leaf: Leaf) -> bool:
 
 
 class _Planner:
-    def __init__(self, leaves: list[list[Leaf]], dim: int, concat: bool, naming: Naming) -> None:
-        self.leaves, self.dim, self.concat, self.naming = leaves, dim, concat, naming
+    def __init__(self, leaves: list[list[Leaf]], layout: Layout, naming: Naming) -> None:
+        self.leaves, self.naming = leaves, naming
+        self.dim, self.concat, self.pad_value, self.elementwise = layout
         self.outputs: list[Output] = []
         self._adopted: dict[tuple[int, int], Leaf] = {}
 
@@ -90,6 +115,8 @@ class _Planner:
             return self._merge_leaves([self._part(*item) for item in filled], every, path)
         if first.kind != "Rows":
             return self._merge_branches(filled, path)
+        if self.elementwise:
+            raise self._not_numbers(path, "a Rows")
         if not self.concat:
             return None
         items = [self.keep(source, item) for source, rows in filled for item in rows.children]
@@ -127,7 +154,7 @@ class _Planner:
         if leaf.kind in ("tensor", "array"):
             require_equal("has dtype", _dtype_family)
             require_equal("is on device", lambda leaf: leaf.device)
-        if any(part.leaf.requires_grad for part in every) and can_have_gradient(leaf):
+        if any(part.leaf.requires_grad for part in every) and _can_have_gradient(leaf):
             leaf = leaf._replace(requires_grad=True)
         if not self.concat:
             for source, position, own, _ in every:
@@ -140,14 +167,21 @@ class _Planner:
             leaf = leaf._replace(dtype=max(dtypes, key=NUMBER_DTYPES.index))
         elif leaf.kind == "column" and len(dtypes) > 1:
             leaf = leaf._replace(dtype="list")
-        dim, shape = self._join_shapes(parts, path)
-        return self._add(Output(leaf._replace(shape=shape), parts, dim))
+        if self.elementwise:
+            if leaf.kind == "column" and not leaf.has_elements:
+                return None
+            if not (leaf.kind == "number" or _holds_numbers(leaf)):
+                raise self._not_numbers(path, self._kind(*parts[0][:2]))
+            require_equal("has shape", lambda leaf: leaf.shape)
+            return self._add(Output(leaf, parts, None))
+        dim, shape, is_padded = self._join_shapes(parts, path)
+        return self._add(Output(leaf._replace(shape=shape), parts, dim, is_padded))
 
-    def _join_shapes(self, parts: list[Part], path: str) -> tuple[int, tuple[int, ...]]:
+    def _join_shapes(self, parts: list[Part], path: str) -> tuple[int, tuple[int, ...], bool]:
         leaf = parts[0].leaf
         shapes = [part.leaf.shape for part in parts]
         if not any(shapes):
-            return 0, (len(parts),)
+            return 0, (len(parts),), False
         ndim = max(map(len, shapes))
         dim = 0 if leaf.kind == "column" or shapes == [(0,)] else self.dim
         if not -ndim <= dim < ndim:
@@ -155,19 +189,35 @@ class _Planner:
                 f"{self.naming.call}: dim={dim} is out of range for {path}, of shape {leaf.shape}."
             )
         dim %= ndim
-        if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
-            held = [(part.source, part.leaf.shape) for part in parts]
-            self._fail(
-                path, "has shape", held, f"Only dim {dim} may differ{self.naming.shape_hint}."
+        is_padded = len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1
+        if is_padded:
+            self._check_padding(parts, path, dim)
+        largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        largest[dim] = sum(shape[dim] for shape in shapes)
+        return dim, tuple(largest), is_padded
+
+    def _check_padding(self, parts: list[Part], path: str, dim: int) -> None:
+        leaf, held = parts[0].leaf, [(part.source, part.leaf.shape) for part in parts]
+        if self.pad_value is None:
+            hint = f"Only dim {dim} may differ{self.naming.shape_hint}."
+            self._fail(path, "has shape", held, hint)
+        if len({len(shape) for _, shape in held}) > 1 or not _holds_numbers(leaf):
+            hint = "pad_value pads only numbers, and adds no dimension."
+            self._fail(path, "has shape", held, hint)
+        if not _can_hold(leaf, self.pad_value):
+            raise ValueError(
+                f"{self.naming.call}: {path} needs padding, but its dtype {leaf.dtype} cannot hold "
+                f"pad_value={self.pad_value}."
             )
-        total = sum(shape[dim] for shape in shapes)
-        return dim, (*leaf.shape[:dim], total, *leaf.shape[dim + 1 :])
 
     def _is_blank(self, source: int, node: Branch | int) -> bool:
         """Whether the node holds no rows, and so need not agree with the others."""
         if isinstance(node, Branch):
             return node.kind == "Rows" and not node.children
-        shape = self.leaves[source][node].shape
+        leaf = self.leaves[source][node]
+        shape = leaf.shape
+        if self.elementwise:
+            return shape == (0,)
         if not self.concat or shape == (0,):
             return 0 in shape
         return -len(shape) <= self.dim < len(shape) and shape[self.dim] == 0
@@ -191,6 +241,12 @@ class _Planner:
         self.outputs.append(output)
         return len(self.outputs) - 1
 
+    def _not_numbers(self, path: str, kind: str) -> TypeError:
+        return TypeError(
+            f"{self.naming.call}: {path} is {kind}, but only numbers, and tensors and numpy arrays "
+            "of numbers, can be reduced."
+        )
+
     def _require_equal(
         self, path: str, verb: str, held: Sequence[tuple[int, object]], hint: str = ""
     ) -> None:
@@ -203,6 +259,23 @@ class _Planner:
         call, _, noun, numbers, _ = self.naming
         who = contrast(((numbers[source], value) for source, value in held), noun)
         raise GatherMismatchError(f"{call}: {path or 'the data'} {verb} {who}. {hint}".rstrip())
+
+
+def _holds_numbers(leaf: Leaf) -> bool:
+    if leaf.kind == "array" and not leaf.text_bytes:
+        return array_dtype(leaf.dtype).kind in "biufc"
+    return leaf.kind == "tensor"
+
+
+def _can_hold(leaf: Leaf, value: float) -> bool:
+    """Whether the leaf's dtype takes ``value`` with no overflow, and an integer one exactly."""
+    if leaf.dtype == "bool":
+        return value in (0, 1)
+    library: Any = np if leaf.kind == "array" else torch
+    dtype = array_dtype(leaf.dtype) if leaf.kind == "array" else getattr(torch, leaf.dtype)
+    if dtype.kind in "fc" if leaf.kind == "array" else _can_have_gradient(leaf):
+        return not math.isfinite(value) or abs(value) <= float(library.finfo(dtype).max)
+    return library.iinfo(dtype).min <= value <= library.iinfo(dtype).max and value == int(value)
 
 
 def _in_order_of(first: Branch, branch: Branch) -> Sequence[Any]:

@@ -29,9 +29,11 @@ class Schema(NamedTuple):
     leaves: list[Leaf]
 
 
-def pack(data: Any, root: str, allow_pickle: bool = False) -> tuple[Schema, list[Tensor]]:
+def pack(
+    data: Any, root: str, allow_pickle: bool = False, records_grad: bool = False
+) -> tuple[Schema, list[Tensor]]:
     """Describe ``data``, which errors call ``root``. Tensors are not copied."""
-    packer = _Packer(data, root, allow_pickle)
+    packer = _Packer(data, root, allow_pickle, records_grad)
     return Schema(packer.visit(data, root, 0), packer.leaves), packer.blocks
 
 
@@ -56,11 +58,11 @@ def decode_schema(encoded: bytes) -> Schema:
 class _Packer:
     """Not a recursive closure, whose cycle would hold the data until a garbage collection."""
 
-    def __init__(self, data: Any, root: str, allow_pickle: bool) -> None:
+    def __init__(self, data: Any, root: str, allow_pickle: bool, records_grad: bool) -> None:
         self.leaves: list[Leaf] = []
         self.blocks: list[Tensor] = []
         self._data, self._root, self._allow_pickle = data, root, allow_pickle
-        self._visited = 0
+        self._records_grad, self._visited = records_grad, 0
 
     def visit(self, value: Any, path: str, depth: int) -> Node:
         self._visited += 1
@@ -70,6 +72,8 @@ class _Packer:
         branch = flatten_node(value)
         if branch is None:
             leaf, block = _encode_at(path, value, self._allow_pickle)
+            if self._records_grad and block.requires_grad:
+                leaf = leaf._replace(requires_grad=True)
             self.leaves.append(leaf)
             self.blocks.append(block)
             return len(self.leaves) - 1

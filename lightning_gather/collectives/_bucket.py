@@ -1,12 +1,10 @@
 """Many shards in one exchange."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import Options, exchange, get_context
+from lightning_gather._comm import get_context
 from lightning_gather._errors import GatherMismatchError, name_sources
 from lightning_gather._torch_internals import never_compiled
 
@@ -120,14 +118,11 @@ class TensorBucket:
         Every rank of the group must call this, with the same number of tensors. After an error
         nothing has been written, and the bucket is as it was.
         """
-
-        def contents() -> dict[str, Any]:
+        comm, call = get_context(group), f"TensorBucket.all_gather({len(self._shards)} tensors)"
+        with comm.preparing(call):
+            shards = [shard.reshape(-1) for shard in self._shards]
             needed = torch.tensor([[each.numel() for each in self._targets]], device="cpu")
-            return {"shards": [shard.reshape(-1) for shard in self._shards], "needed": needed}
-
-        comm = get_context(group)
-        call = f"TensorBucket.all_gather({len(self._shards)} tensors)"
-        gathered = exchange(comm, call, contents, Options())
+        gathered = comm.all_gather(call, {"shards": shards, "needed": needed})
         joined, needed = gathered["shards"], gathered["needed"]
         for index, (whole, sizes) in enumerate(zip(joined, needed.T.tolist(), strict=True)):
             if short := [rank for rank, n in zip(comm.ranks, sizes, strict=True) if n > len(whole)]:

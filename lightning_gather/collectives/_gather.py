@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import Options, check_layout_options, exchange, get_context
+from lightning_gather._comm import check_layout_options, current_step, get_context
 from lightning_gather._torch_internals import never_compiled
 from lightning_gather.collectives._equal_sizes import gather_equal_sizes
+from lightning_gather.collectives._stand_ins import graph_links, without_rows
 
-_SHAPE_HINT = "; pass concat=False to get one entry per rank"
+_SHAPE_HINT = "; pass concat=False to get one entry per rank. To pad instead, pass pad_value"
 
 
 def all_gather(
@@ -21,6 +22,7 @@ def all_gather(
     chunk_bytes: int | None = None,
     equal_sizes: bool = False,
     allow_pickle: bool = False,
+    pad_value: float | None = None,
 ) -> Any:
     """Give every rank the data of all ranks, in rank order.
 
@@ -43,6 +45,8 @@ def all_gather(
             options. Nothing is checked and the host does not wait, so the call traces under
             ``torch.compile(fullgraph=True)``. It takes tensors, numpy arrays and numbers.
         allow_pickle: Send other objects by pickle, which lets a peer run code on this rank.
+        pad_value: Let the other dimensions differ too, and fill each at its end with this number up
+            to the largest of any rank, as for token ids.
 
     Raises:
         GatherMismatchError: On every rank, if ranks disagree on a shape, a dtype, a key or an
@@ -56,8 +60,9 @@ def all_gather(
     if equal_sizes:
         check_layout_options(dim, chunk_bytes)
         return gather_equal_sizes(data, dim, concat, group, chunk_bytes)
-    options = Options(dim, concat, None, chunk_bytes, None, allow_pickle, True, "data", _SHAPE_HINT)
-    return _agree_then_send("all_gather", data, group, options)
+    return _gather(
+        "all_gather", data, group, None, dim, concat, chunk_bytes, allow_pickle, pad_value
+    )
 
 
 def gather(
@@ -69,6 +74,7 @@ def gather(
     group: ProcessGroup | None = None,
     chunk_bytes: int | None = None,
     allow_pickle: bool = False,
+    pad_value: float | None = None,
 ) -> Any:
     """As :func:`all_gather`, but only the global rank ``dst`` holds the result, detached.
 
@@ -79,8 +85,7 @@ def gather(
         >>> gather(torch.tensor([1, 2]))
         tensor([1, 2])
     """
-    options = Options(dim, concat, dst, chunk_bytes, None, allow_pickle, False, "data", _SHAPE_HINT)
-    return _agree_then_send("gather", data, group, options)
+    return _gather("gather", data, group, dst, dim, concat, chunk_bytes, allow_pickle, pad_value)
 
 
 class GatherLayer:
@@ -102,28 +107,56 @@ class GatherLayer:
             >>> GatherLayer.apply(torch.ones(2))
             (tensor([1., 1.]),)
         """
-
-        def checked() -> Tensor:
+        with get_context(group).preparing("GatherLayer"):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"tensor must be a Tensor, but got a {type(tensor).__name__}.")
-            return tensor
-
-        options = Options(concat=False, differentiable=True, root="tensor")
-        return tuple(exchange(get_context(group), "GatherLayer", checked, options))
+        return tuple(_gather("GatherLayer", tensor, group, concat=False, root="tensor"))
 
 
 @never_compiled
-def _agree_then_send(name: str, data: Any, group: ProcessGroup | None, options: Options) -> Any:
-    return exchange(get_context(group), _describe(name, options), lambda: data, options)
+def _gather(
+    name: str,
+    data: Any,
+    group: ProcessGroup | None,
+    dst: int | None = None,
+    dim: int = 0,
+    concat: bool = True,
+    chunk_bytes: int | None = None,
+    allow_pickle: bool = False,
+    pad_value: float | None = None,
+    root: str = "data",
+) -> Any:
+    comm, call = get_context(group), _describe(name, dst, dim, concat, allow_pickle, pad_value)
+    unused: tuple[Tensor, ...] = ()
+    if current_step().is_stand_in:
+        with comm.preparing(call):
+            check_layout_options(dim, chunk_bytes)
+            data, unused = without_rows(data, root, dim, concat), graph_links(data, root)
+    options: dict[str, Any] = {
+        "dim": dim,
+        "concat": concat,
+        "chunk_bytes": chunk_bytes,
+        "allow_pickle": allow_pickle,
+        "pad_value": pad_value,
+        "root": root,
+        "shape_hint": _SHAPE_HINT,
+    }
+    if dst is not None:
+        return comm.gather(call, data, dst=dst, **options)
+    return comm.all_gather(call, data, differentiable=True, unused=unused, **options)
 
 
-def _describe(name: str, options: Options) -> str:
+def _describe(
+    name: str, dst: int | None, dim: int, concat: bool, allow_pickle: bool, pad_value: object
+) -> str:
     """The call with the options that all ranks must share, defaults left out."""
-    shared = [f"dst={options.dst}"] if options.dst is not None else []
-    if not options.concat:
+    shared = [f"dst={dst}"] if dst is not None else []
+    if not concat:
         shared.append("concat=False")
-    elif options.dim != 0:
-        shared.append(f"dim={options.dim}")
-    if options.allow_pickle:
+    elif dim != 0:
+        shared.append(f"dim={dim}")
+    if allow_pickle:
         shared.append("allow_pickle=True")
+    if pad_value is not None:
+        shared.append(f"pad_value={pad_value}")
     return f"{name}({', '.join(shared)})" if shared else name

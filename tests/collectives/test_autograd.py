@@ -143,3 +143,21 @@ def test_no_process_group():
     assert not gather(x).requires_grad
     with torch.no_grad():
         assert not all_gather(x).requires_grad
+
+
+def differentiate_many_rows():
+    rank = dist.get_rank()
+    dtypes = [torch.float32, torch.float64] * [300, 0, 10][rank]
+    own = [torch.ones(at % 3, 2, dtype=dtype).requires_grad_() for at, dtype in enumerate(dtypes)]
+    seed = torch.ones((), requires_grad=True)
+    every, seeds = all_gather([Rows(own), seed])
+    loss = sum(at * item.square().sum() for at, item in enumerate(every[:500])) + seeds.sum()
+    gradients = torch.autograd.grad(loss, [*own, seed])
+    for at, gradient in enumerate(gradients[:-1], 600 * (rank > 0)):
+        assert (gradient == 3 * 2 * at * (at < 500)).all()
+    # The engine's cost for each gradient grows with the outputs of the node that it reaches.
+    return max(item.output_nr for item in every), gradients[-1].item()
+
+
+def test_backward_through_many_rows_passes_only_small_nodes(ranks):
+    assert ranks.run(differentiate_many_rows) == [(255, 3)] * 3

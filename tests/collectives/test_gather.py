@@ -231,3 +231,18 @@ def test_gloo_sends_many_small_leaves_as_one_message_to_each_peer(ranks):
     sends = [*header, "isend", "isend"]
     assert ranks.run(calls_of_gather, 32, 100, "gloo") == [header * 2] * 3
     assert ranks.run(calls_of_gather, 32, 5000, "gloo") == [header, sends, sends]
+
+
+def gather_a_tensordict():
+    from tensordict import TensorDict
+
+    rows = dist.get_rank()
+    every = all_gather(
+        TensorDict({"x": torch.ones(rows, 2), "inner": {"y": torch.ones(rows)}}, [rows])
+    )
+    return every["x"].shape, every["inner"]["y"].shape
+
+
+def test_a_tensordict_is_a_mapping(ranks):
+    pytest.importorskip("tensordict")
+    assert ranks.run(gather_a_tensordict) == [((3, 2), (3,))] * 3

@@ -1,5 +1,6 @@
 """Ranks that die, stay away or send damaged headers."""
 
+import contextlib
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_gather import GatherMismatchError, all_gather, gather
 from lightning_gather._comm import _gather, _headers
-from tests.checks import error_of, the_same_error
+from tests.checks import error_of, recorded_calls, the_same_error
 
 
 def die(*_):
@@ -101,3 +102,40 @@ def gather_with_damaged_headers():
 def test_a_damaged_header_raises_on_all_ranks(ranks):
     for errors in zip(*ranks.run(gather_with_damaged_headers), strict=True):
         assert "header cannot be read" in the_same_error(errors, GatherMismatchError)
+
+
+@contextlib.contextmanager
+def no_memory_on_rank_1():
+    failure = mock.patch.object(_gather, "Assembly", side_effect=torch.OutOfMemoryError("no room"))
+    with failure if dist.get_rank() == 1 else contextlib.nullcontext():
+        yield
+
+
+def gather_a_large_result_with_no_room():
+    with no_memory_on_rank_1():
+        error = error_of(all_gather, torch.ones(1).expand(_gather._CONFIRMED_BYTES // 8))
+    assert all_gather(1).tolist() == [1, 1, 1]
+    return error
+
+
+def test_all_ranks_raise_if_one_has_no_room_for_a_large_result(ranks):
+    message = the_same_error(ranks.run(gather_a_large_result_with_no_room), GatherMismatchError)
+    assert message == "all_gather failed on rank 1: OutOfMemoryError: no room"
+
+
+def call_again_after_a_failed_allocation():
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=1.5))
+    with no_memory_on_rank_1():
+        first = error_of(all_gather, torch.ones(100_000), group=group)
+    with recorded_calls() as calls:
+        second = error_of(all_gather, 1, group=group)
+    dist.barrier()
+    dist.destroy_process_group(group)
+    return type(first), str(second), calls
+
+
+def test_a_rank_that_left_an_exchange_refuses_its_next_call(ranks):
+    kind, message, calls = ranks.run(call_again_after_a_failed_allocation)[1]
+    assert (kind, calls) == (torch.OutOfMemoryError, [])
+    assert "this rank failed halfway through all_gather (OutOfMemoryError: no room)" in message

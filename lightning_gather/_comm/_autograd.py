@@ -10,6 +10,7 @@ from lightning_gather._comm._channels import Topology
 from lightning_gather._comm._failures import communicating
 from lightning_gather._comm._fan_out import FanOut
 from lightning_gather._comm._handshake import exchange_metadata, short_name
+from lightning_gather._comm._step import current_step
 from lightning_gather._comm._sums import sum_pieces
 from lightning_gather._comm._transport import all_reduce
 from lightning_gather._precision import accumulation_dtype
@@ -43,6 +44,13 @@ def attach_backward(
     results = [assembly.buffers[index] for index in indices]
     for index, result in zip(indices, _attach(record, results, blocks), strict=True):
         assembly.buffers[index] = result
+    note_result(assembly.buffers[indices[0]])
+
+
+def note_result(result: Tensor) -> None:
+    """A step that returns no loss must still take part in the backward pass of this result."""
+    if (gathered := current_step().gathered) is not None:
+        gathered.append(result)
 
 
 def keep_backward_in_order(comm: Topology) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gather._comm import _sums, _transport
 from lightning_gather._comm._channels import ReduceOp, Topology
+from lightning_gather._comm._failures import communicating
 from lightning_gather._comm._gather import gather_tree
 from lightning_gather._comm._handshake import exchange_metadata
 from lightning_gather._comm._planning import GatherOptions
@@ -62,23 +63,31 @@ class CommContext(Topology):
         """The mean along dim 0 of all ranks' ``rows``, or 0 if there are none."""
         return mean_of_rows(self, call, rows, GatherOptions(**options))
 
+    def all_gather_flat(self, flat: Tensor) -> Tensor:
+        """Each rank's ``flat``, which has one size on all, as a row of a matrix."""
+        with communicating(self, "all_gather"):
+            return _transport.all_gather_flat(self, flat)
+
     def all_to_all(
         self, rows: Tensor, send_sizes: Sequence[int], recv_sizes: Sequence[int]
     ) -> Tensor:
         """Send each rank its stretch of ``rows``, and return those that came, in rank order."""
-        return _transport.all_to_all(self, rows, send_sizes, recv_sizes)
+        with communicating(self, "all_to_all"):
+            return _transport.all_to_all(self, rows, send_sizes, recv_sizes)
 
     def all_reduce(self, flat: Tensor, op: ReduceOp = "sum") -> Tensor:
         """``flat`` reduced over the ranks. All get the same bits, and one rank its own tensor."""
-        return _transport.all_reduce(self, flat, op)
+        with communicating(self, "all_reduce"):
+            return _transport.all_reduce(self, flat, op)
 
     def reduce_scatter(self, flat: Tensor, sizes: Sequence[int], *, async_op: bool = False) -> Any:
         """Sum ``flat`` over the ranks, and give each its own stretch, of ``sizes[rank]`` elements.
 
         With ``async_op`` the result comes from ``.wait()``, and ``flat`` must not change till then.
         """
-        pending = _transport.reduce_scatter(self, flat, sizes, async_op)
-        return pending if async_op else pending.wait()
+        with communicating(self, "reduce_scatter"):
+            pending = _transport.reduce_scatter(self, flat, sizes, async_op)
+            return pending if async_op else pending.wait()
 
     def reduce_scatter_with_totals(
         self, flat: Tensor, sizes: Sequence[int], totals: Tensor

@@ -23,7 +23,7 @@ _FREE_PADDING_BYTES = 2**20
 
 
 def gather_headers(channel: Channel, own: bytearray) -> bytes:
-    return _gather_equal(channel, channel.stage(wrap_bytes(own))).cpu().numpy().tobytes()
+    return all_gather_flat(channel, channel.stage(wrap_bytes(own))).cpu().numpy().tobytes()
 
 
 def exchange_blocks(
@@ -88,10 +88,10 @@ def _adjoining(sinks: Sequence[Sequence[Tensor]]) -> Tensor | None:
     return as_one([sink for each in sinks for sink in each])
 
 
-def _gather_equal(channel: Channel, flat: Tensor) -> Tensor:
+def all_gather_flat(channel: Channel, flat: Tensor) -> Tensor:
     gathered = flat.new_empty(len(channel.ranks) * len(flat))
     _all_gather(gathered, flat, group=channel.group)
-    return gathered
+    return gathered.view(len(channel.ranks), len(flat))
 
 
 def _gather_padded(
@@ -100,7 +100,7 @@ def _gather_padded(
     width = -(-max(sizes) // ALIGNMENT) * ALIGNMENT  # NCCL is slower on unaligned rows
     if len(own) < width:
         own = torch.nn.functional.pad(own, (0, width - len(own)))
-    _unfuse_rows(_gather_equal(channel, own), sinks, sizes)
+    _unfuse_rows(all_gather_flat(channel, own).view(-1), sinks, sizes)
 
 
 def _unfuse_rows(padded: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int]) -> None:

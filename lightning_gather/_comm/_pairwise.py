@@ -83,7 +83,7 @@ def reduce_scatter(
 def all_reduce(channel: Channel, flat: Tensor, op: ReduceOp) -> Tensor:
     if flat.nbytes * len(channel.ranks) > _GATHERED_SUM_BYTES:
         return _fused.all_reduce(channel, flat, op)
-    return _REDUCTIONS[op](_gather_equal(channel, flat), 0)
+    return _REDUCTIONS[op](all_gather_flat(channel, flat), 0)
 
 
 def _exchange_in_one_call(
@@ -138,7 +138,7 @@ def _exchange_messages(
         unfuse(buffer, message)
 
 
-def _gather_equal(channel: Channel, flat: Tensor) -> Tensor:
+def all_gather_flat(channel: Channel, flat: Tensor) -> Tensor:
     size = len(channel.ranks)
     if size > _ONE_STEP_RANKS:
         return _gather_by_doubling(channel, flat)

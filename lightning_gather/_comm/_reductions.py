@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gather._comm._autograd import graph_anchor, keep_backward_in_order
+from lightning_gather._comm._autograd import graph_anchor, keep_backward_in_order, note_result
 from lightning_gather._comm._channels import ReduceOp, Topology
 from lightning_gather._comm._failures import communicating
 from lightning_gather._comm._handshake import exchange_metadata, short_name
@@ -83,6 +83,7 @@ def _reduce(
         attached = _Summed.apply(record, results, graph_anchor(), *inputs)
         for index, total in zip(indices, attached, strict=True):
             totals[index] = total
+        note_result(attached[0])
     return totals
 
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 
 @dataclass
 class StepState:
@@ -12,6 +14,9 @@ class StepState:
     is_stand_in: bool = False
     # What exact training multiplies this rank's loss by. It is final before the backward pass.
     loss_weight: float = 1.0
+    # If a list, it gets a result of each collective whose backward pass all ranks must run.
+    gathered: list[Tensor] | None = None
+    has_loss_rows: bool = False  # whether one of our losses has taken rows of this rank
 
 
 # Not a context variable: a checkpoint replays its forward pass on autograd's thread.

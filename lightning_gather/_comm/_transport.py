@@ -27,6 +27,8 @@ class _Algorithms(Protocol):
         is_chunk: bool,
     ) -> None: ...
 
+    def all_gather_flat(self, channel: Channel, flat: Tensor) -> Tensor: ...
+
     def reduce_scatter(
         self, channel: Channel, flat: Tensor, sizes: Sequence[int], async_op: bool
     ) -> PendingSum: ...
@@ -102,6 +104,15 @@ def _replace(places: _Places, buffer: Tensor) -> None:
     pieces = buffer.split_with_sizes([own[index].nbytes for own, index in places])
     for (own, index), piece in zip(places, pieces, strict=True):
         own[index] = piece
+
+
+def all_gather_flat(comm: Topology, flat: Tensor) -> Tensor:
+    """Each rank's ``flat``, which has one size on all, as a row."""
+    if comm.size == 1:
+        return flat[None]
+    channel = comm.channel_for(flat.device.type)
+    staged = channel.stage(flat).contiguous()
+    return _algorithms(channel).all_gather_flat(channel, staged).to(flat.device)
 
 
 def all_to_all(

@@ -105,6 +105,17 @@ def _sinks_in(whole: Tensor, output: Output) -> Sequence[Tensor]:
     return flat.view(stripes, -1).split_with_sizes([size // stripes for size in sizes], 1)
 
 
+def _join_numbers(output: Output, values: list[Any]) -> Tensor:
+    joined = np.array(values, dtype=output.leaf.dtype)
+    for part, value, kept in zip(output.parts, values, joined.tolist(), strict=True):
+        if part.leaf.dtype == "int64" and int(value) != kept:
+            raise ValueError(
+                f"{output.name} holds floats beside the integer {value}, which a float would "
+                "round. Use one type, or put each number in a list."
+            )
+    return torch.from_numpy(joined)
+
+
 def _finish_leaf(output: Output, buffer: Any, allow_pickle: bool) -> Any:
     if not isinstance(buffer, list):
         return buffer
@@ -117,7 +128,7 @@ def _finish_leaf(output: Output, buffer: Any, allow_pickle: bool) -> Any:
     if leaf.kind == "array":
         return np.concatenate([np.atleast_1d(value) for value in values], output.dim)
     if leaf.kind == "number":
-        return torch.from_numpy(np.array(values, dtype=leaf.dtype))
+        return _join_numbers(output, values)
     if leaf.kind == "column":
         return (list if leaf.dtype == "list" else tuple)(itertools.chain.from_iterable(values))
     return values

@@ -48,6 +48,7 @@ class Output(NamedTuple):
     parts: list[Part]
     dim: int | None  # along which the parts are joined; None for one part that comes as it is
     is_padded: bool = False
+    name: str = ""  # for errors that only its values can show
 
 
 class Plan(NamedTuple):
@@ -75,7 +76,7 @@ def make_plan(schemas: Sequence[Schema], layout: Layout, naming: Naming) -> Plan
         tree = Branch("list", "", None, [planner.keep(*root) for root in roots])
     nbytes = sum(
         block_bytes(leaf) if is_padded else sum(part.nbytes for part in parts)
-        for leaf, parts, _, is_padded in planner.outputs
+        for leaf, parts, _, is_padded, _ in planner.outputs
     )
     return Plan(tree, planner.outputs, planner.leaves, nbytes)
 
@@ -175,7 +176,9 @@ class _Planner:
             require_equal("has shape", lambda leaf: leaf.shape)
             return self._add(Output(leaf, parts, None))
         dim, shape, is_padded = self._join_shapes(parts, path)
-        return self._add(Output(leaf._replace(shape=shape), parts, dim, is_padded))
+        return self._add(
+            Output(leaf._replace(shape=shape), parts, dim, is_padded, f"{self.naming.call}: {path}")
+        )
 
     def _join_shapes(self, parts: list[Part], path: str) -> tuple[int, tuple[int, ...], bool]:
         leaf = parts[0].leaf

@@ -144,3 +144,8 @@ def endless():
 def test_refusals(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_a_large_integer_is_not_rounded_beside_floats(ranks):
+    errors = ranks.run(fail_then_gather, [{"n": 2**62 + 1}, {"n": 0.5}, {"n": 1}])
+    assert 'data["n"] holds floats beside the integer' in the_same_error(errors, ValueError)

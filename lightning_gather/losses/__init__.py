@@ -8,6 +8,7 @@ from lightning_gather.losses._functional import (
     supcon_loss,
 )
 from lightning_gather.losses._grad_cache import chunked_forward
+from lightning_gather.losses._matryoshka import MatryoshkaLoss
 from lightning_gather.losses._modules import (
     CLIPLoss,
     InfoNCELoss,
@@ -15,11 +16,14 @@ from lightning_gather.losses._modules import (
     SigLIPLoss,
     SupConLoss,
 )
+from lightning_gather.losses._queue import NegativeQueue
 
 __all__ = [
     "CLIPLoss",
     "InfoNCELoss",
+    "MatryoshkaLoss",
     "NTXentLoss",
+    "NegativeQueue",
     "SigLIPLoss",
     "SupConLoss",
     "chunked_forward",

@@ -25,7 +25,7 @@ class MatryoshkaLoss(nn.Module):
 
     Args:
         loss: A loss module. All prefixes share its temperature.
-        dims: The lengths of the prefixes. Include the full width, or its last columns learn nothing.
+        dims: The lengths of the prefixes. Columns past the longest learn nothing.
         weights: One for each of ``dims``. The default is 1 for all.
 
     Example:
@@ -66,7 +66,8 @@ class MatryoshkaLoss(nn.Module):
                         f"dims has a prefix of {max(self.dims)} columns, but {name} has shape "
                         f"{tuple(value.shape)}."
                     )
-        terms, stats = [], {}
+        terms: list[Tensor] = []
+        stats: dict[str, Any] = {}
         for dim, weight in zip(self.dims, self.weights, strict=True):
             result = self.loss(
                 *(_prefix(name, value, dim) for name, value in zip(names, args, strict=True)),

@@ -16,6 +16,7 @@ from lightning_gather.losses._tiles._choice import Impl, check_impl
 class TemperatureLoss(nn.Module):
     """Holds ``log_scale``, the log of 1 / temperature, under that key whether learned or not."""
 
+    _never_sharded = True  # see strategies/_sharded_models.py
     log_scale: Tensor
 
     def __init__(
@@ -70,11 +71,26 @@ class TemperatureLoss(nn.Module):
     def _logit_scale(self) -> Tensor:
         # As in CLIP, the parameter itself is clamped. A clamp in the graph would leave it without
         # a gradient for good once a step had crossed the bound.
-        if self.learn_temperature:
-            self.log_scale.data.clamp_(max=self._largest_log_scale())
+        if (bound := self._largest_log_scale()) < math.inf:
+            self.log_scale.data.clamp_(max=bound)
+            _clamp_master_weight(self.log_scale, bound)
         return self.log_scale.to(accumulation_dtype(self.log_scale.dtype)).exp()
 
     def _largest_log_scale(self) -> float:
         if self.max_logit_scale is None or not self.learn_temperature:
             return math.inf
         return math.log(self.max_logit_scale)
+
+
+def _clamp_master_weight(parameter: Any, bound: float) -> None:
+    """DeepSpeed's optimiser steps a float32 copy, and then overwrites the parameter with it.
+
+    Each rank clamps its own shard of that copy, which needs no communication.
+    """
+    if hasattr(parameter, "_z3_optimizer") and parameter.requires_grad:  # ZeRO-3
+        from deepspeed import utils  # type: ignore
+
+        shard = utils.safe_get_local_fp32_param(parameter).detach()
+        utils.safe_set_local_fp32_param(parameter, shard.clamp(max=bound))
+    elif (mapping := getattr(parameter, "_hp_mapping", None)) is not None:  # ZeRO-1 and ZeRO-2
+        mapping.get_hp_fragment().data.clamp_(max=bound)

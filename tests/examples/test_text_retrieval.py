@@ -75,3 +75,11 @@ def test_the_first_step_is_that_of_sentence_transformers(ranks, tiny_model):
     assert_close(loss.double(), expected.detach(), 1e-6)
     weights = dict(peer[0].auto_model.named_parameters())
     assert_close(gradients, {name: weights[name].grad for name in gradients}, 1e-6)
+
+
+def test_the_benchmark_on_its_texts(ranks, tiny_model):
+    script = EXAMPLES / "benchmarks" / "padded_texts.py"
+    options = "--model", tiny_model, "--max-tokens", 128, "--batch", 64, "--chunk-size", 4
+    (output,) = ranks.run(run_on_this_rank, script, *options, "--rounds", 1, world=1)
+    ours, unsorted, peer = map(float, re.findall(r"^\| [^|]+ \| (\d\.\d+) ", output, re.MULTILINE))
+    assert 1 <= ours <= 1.1 < peer <= unsorted

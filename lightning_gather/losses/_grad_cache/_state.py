@@ -67,7 +67,7 @@ class BufferCopies:
 
 
 def accelerators_in_use(tensors: Iterable[Tensor]) -> list[torch.device]:
-    """The devices of ``tensors``, or else the current accelerator, which the encoder may move to."""
+    """The devices of ``tensors``, or else the current accelerator, as the encoder may use it."""
     devices = {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
     if not devices and torch.accelerator.is_available():
         device = torch.accelerator.current_accelerator()

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import warnings
 import weakref
 
 import pytest
@@ -197,3 +198,23 @@ def test_a_compiled_encoder_in_a_compiled_step():
 def test_errors_name_their_cause(encoder, arguments, kind, words):
     with pytest.raises(kind, match=words):
         chunked_forward(encoder, **{"input": torch.randn(5, 3), "chunk_size": 2} | arguments)
+
+
+def test_packed_tokens_get_a_warning_and_a_single_sample_none():
+    table = nn.Embedding(10, 3)
+
+    def pool_each(tokens, lengths):
+        return torch.stack([states.mean(0) for states in table(tokens)[0].split(lengths)])
+
+    tokens = torch.randint(10, (1, 40))
+    for encoder, *arguments in (
+        (pool_each, tokens, [30, 4, 6]),
+        (table, tokens),
+        (lambda x: table(x).mean(1), tokens.repeat(1, 100)),
+    ):
+        with pytest.warns(UserWarning, match="split nothing"):
+            chunked_forward(encoder, *arguments, chunk_size=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        chunked_forward(lambda x: table(x).mean(1), tokens, chunk_size=2)
+        chunked_forward(nn.Linear(40, 40), tokens.float(), chunk_size=2)

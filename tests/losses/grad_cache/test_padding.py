@@ -1,0 +1,121 @@
+"""chunk_mask: rows of like length share a chunk, which loses its padding."""
+
+import collections
+import functools
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_gather.losses import chunked_forward
+from tests.checks import assert_close, error_of, own_rows, the_same_error
+
+masked = functools.partial(chunked_forward, chunk_mask="attention_mask")
+
+
+class Encoding(collections.UserDict):
+    """Like a tokenizer's output."""
+
+
+class Encoder(nn.Module):
+    """Its output depends on the order of the tokens and on their distances, but not on padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.shapes = nn.Embedding(10, 3, dtype=torch.float64), []
+
+    def forward(self, input_ids, attention_mask, gain=1.0):
+        self.shapes.append(tuple(input_ids.shape))
+        assert input_ids.is_contiguous()
+        mask = attention_mask.bool()[..., None]
+        positions = (mask.cumsum(1) > 0).cumsum(1)
+        return ((self.table(input_ids) * positions).sin() * mask).sum(1) * gain
+
+
+def padded(lengths, width, side="right"):
+    mask = (torch.arange(width) < torch.tensor(lengths, dtype=torch.long)[:, None]).long()
+    if side == "left":
+        mask = mask.flip(1)
+    elif side == "anywhere":
+        mask = mask[:, torch.randperm(width)]
+    return Encoding(input_ids=torch.randint(10, mask.shape), attention_mask=mask)
+
+
+def with_gradients(output, *inputs):
+    weights = torch.arange(output.numel()).view_as(output)
+    return output, torch.autograd.grad((output * weights).sum(), inputs)
+
+
+@pytest.mark.parametrize("side", ["right", "left", "anywhere"])
+def test_values_and_gradients_are_those_of_the_whole_batch(side):
+    draw, encoder = random.Random(0), Encoder()
+    for rows in (0, 1, 2, 5, 12, 13) * 3:
+        tokens = padded([draw.randint(0, 8) for _ in range(rows)], draw.choice([8, 11]), side)
+        gain = torch.randn(rows, 1, dtype=torch.float64, requires_grad=True)
+        actual = masked(encoder, **tokens, gain=gain, chunk_size=draw.randint(1, 6))
+        expected = encoder(**tokens, gain=gain)
+        inputs = gain, encoder.table.weight
+        assert_close(with_gradients(actual, *inputs), with_gradients(expected, *inputs))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool, torch.float32])
+def test_each_chunk_is_as_long_as_its_longest_row(side, dtype):
+    encoder, tokens = Encoder(), padded([2, 7, 1, 6, 3], 9, side)
+    tokens["attention_mask"] = tokens["attention_mask"].to(dtype)
+    expected = encoder(**tokens)
+    with torch.no_grad():
+        by_key = masked(lambda batch: encoder(**batch["text"]), {"text": tokens}, chunk_size=2)
+        by_position = masked(encoder, *tokens.values(), chunk_size=2)
+    assert_close([by_key, by_position], [expected] * 2)
+    assert encoder.shapes[1:] == [(2, 7), (2, 3), (1, 1)] * 2
+
+
+def test_an_embedding_may_be_as_wide_as_a_chunk_is_long():
+    encoder = Encoder()
+    for lengths in ([3, 2], [3, 3, 3], [5, 3, 3, 2]):
+        tokens = padded(lengths, 6)
+        assert_close(masked(encoder, **tokens, chunk_size=2), encoder(**tokens))
+
+
+@pytest.mark.parametrize("lengths", [[4, 1, 3], [2, 2, 2], [3]], ids=str)
+def test_values_for_each_token_are_refused(lengths):
+    def encode(input_ids, attention_mask):
+        return {"pooled": input_ids.sum(1), "states": input_ids[..., None] * 2.0}
+
+    with pytest.raises(ValueError, match=r'output\["states"\] has values for each token.*Pool'):
+        masked(encode, **padded(lengths, 4), chunk_size=2)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "name", "kind", "words"),
+    [
+        ({"mask": torch.ones(2, 2)}, "attention_mask", ValueError, r"not among .* \['mask'\]"),
+        ({"mask": torch.ones(2, 2)}, torch.ones(2, 2), TypeError, "must be the name"),
+        ({"mask": torch.ones(2, 1, 2, 2)}, "mask", ValueError, r"but got \(2, 1, 2, 2\)"),
+        ({"mask": None, "x": torch.ones(2)}, "mask", ValueError, "but got a NoneType"),
+        ([{"mask": torch.ones(2, 2)}, {"mask": torch.ones(2, 3)}], "mask", ValueError, "names 2"),
+    ],
+)
+def test_a_bad_mask_is_named(inputs, name, kind, words):
+    with pytest.raises(kind, match=words):
+        chunked_forward(lambda batch: batch, inputs, chunk_size=2, chunk_mask=name)
+
+
+def encode_own_rows(encoder, tokens):
+    own = {name: own_rows(x, (5, 0, 2)) for name, x in tokens.items()}
+    options = {"chunk_size": 2, "chunk_group": dist.group.WORLD}
+    output = masked(encoder, **own, **options)
+    name = "mask" if dist.get_rank() == 1 else "attention_mask"
+    error = error_of(masked, encoder, **own, **options, chunk_mask=name)
+    return output.detach(), [rows for rows, _ in encoder.shapes], error
+
+
+def test_ranks_that_agree_on_the_chunks(ranks):
+    encoder, tokens = Encoder(), padded([2, 7, 1, 6, 3, 1, 4], 9)
+    outputs, sizes, errors = zip(*ranks.run(encode_own_rows, encoder, tokens), strict=True)
+    assert_close(torch.cat(outputs), encoder(**tokens))
+    assert sizes == ([2, 2, 1], [0, 0, 0], [1, 1, 0])
+    assert "rank 1: chunk_mask='mask' is not among" in the_same_error(errors, ValueError)

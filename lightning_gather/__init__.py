@@ -4,6 +4,7 @@ The collectives are here. Import the rest from ``lightning_gather.losses``, ``.m
 ``.callbacks`` and ``.strategies``; only the last two load Lightning.
 """
 
+from lightning_gather._search import search
 from lightning_gather.collectives import (
     GatherLayer,
     GatherMismatchError,
@@ -26,4 +27,5 @@ __all__ = [
     "gather",
     "global_mean",
     "local_slice",
+    "search",
 ]

@@ -37,7 +37,8 @@ def read_ids(
     if found not in (tuple(shape), (count,)) and (count or math.prod(found)):
         counted = f"{name} has {found[0]} entries for {count} rows. " if len(found) == 1 else ""
         raise ValueError(
-            f"{counted}{name} must have shape {tuple(shape)}, one for each row, but got {found}."
+            f"{counted}{name} must have shape {tuple(shape)}, one for each row, "
+            f"but got shape {found}."
         )
     if not count:
         return [] if strings else torch.empty(0, dtype=torch.int64, device=device)

@@ -44,7 +44,7 @@ def test_no_ids_need_no_dtype():
         (np.ones(2), TypeError, "but got float"),
         ([1, 2**63], ValueError, "must fit in int64"),
         ([1], ValueError, r"ids has 1 entries for 2 rows. ids must have shape \(2,\)"),
-        ([[1], [2]], ValueError, r"but got \(2, 1\)"),
+        ([[1], [2]], ValueError, r"but got shape \(2, 1\)"),
     ],
 )
 def test_bad_ids(ids, kind, words):

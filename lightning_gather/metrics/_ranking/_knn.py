@@ -1,31 +1,37 @@
 """The accuracy of a nearest-neighbour vote among embeddings."""
 
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_gather.metrics._ranking._ids import as_numbers, read_ids
-from lightning_gather.metrics._ranking._search import Pairs, search
-from lightning_gather.metrics._ranking._search_metric import (
-    SearchMetric,
+from lightning_gather._search import (
+    Block,
+    Corpus,
+    Exclusions,
+    as_numbers,
     check_embeddings,
     is_count,
+    search_in_blocks,
 )
+from lightning_gather._tree import read_ids
+from lightning_gather.metrics._ranking._search_metric import SearchMetric
 from lightning_gather.metrics._sync import NoDataError, call_name
 
 
-class KNNAccuracy(SearchMetric):
+class KNNAccuracy(SearchMetric, embeddings=("features", "bank_features")):
     """The share of samples whose ``k`` nearest neighbours by cosine vote for their label.
 
     Neighbours come from the bank of all ranks. With no bank, each sample searches all the others.
-    Every vote counts alike, and a tied vote goes to the tied label with the nearest neighbour. A
-    NaN or an infinity in the features makes the result NaN.
+    Of equally near neighbours the smaller label counts as nearer, and a tied vote goes to the tied
+    label with the nearest neighbour. A NaN or an infinity in the features makes the result NaN.
 
-    Every rank must call ``compute``. Each scores its share of the samples.
+    Every rank must call ``compute``. Each searches its own part of the bank.
 
     Args:
         k: The number of neighbours. Where there are fewer, all vote.
+        temperature: With one, a vote weighs ``exp(cosine / temperature)``. Without, all weigh alike.
         kwargs: As for ``GatherMetric``, except ``id_state``.
 
     Example:
@@ -40,46 +46,65 @@ class KNNAccuracy(SearchMetric):
     labels: Any
     bank_features: Any
     bank_labels: Any
+    temperature: float | None = None  # for the pickles of release 0.1.0
 
-    def __init__(self, k: int = 20, **kwargs: Any) -> None:
+    def __init__(self, k: int = 20, *, temperature: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not is_count(k):
             raise ValueError(f"k must be a positive int, but got {k!r}.")
-        self.k = int(k)
+        if temperature is not None and not (isinstance(temperature, Real) and temperature > 0):
+            raise ValueError(f"temperature must be positive or None, but got {temperature!r}.")
+        self.k, self.temperature = int(k), temperature and float(temperature)
         for name in ("features", "labels", "bank_features", "bank_labels"):
             self.add_gather_state(name)
 
     def update(self, features: Tensor, labels: Any, *, bank: bool = False) -> None:
         """Add ``(n, d)`` features with ``n`` integer or string labels: to score, or to the bank."""
         check_embeddings(features, "features")
-        (self.bank_labels if bank else self.labels).append(read_ids(labels, "labels", features))
+        labels = read_ids(labels, "labels", (len(features),), features.device, strings=True)
+        (self.bank_labels if bank else self.labels).append(labels)
         (self.bank_features if bank else self.features).append(features)
 
     def compute(self) -> Tensor:
         """The accuracy over all samples that are not in the bank."""
-        call, has_bank = call_name(self), isinstance(self.bank_features, Tensor)
-        features = self.features
-        bank = self.bank_features if has_bank else features
-        self._check_sides(**{"features to score": features, "features in the bank": bank})
+        comm, name = self._synced_comm, call_name(self)
+        call = f"{name}(k={self.k}, temperature={self.temperature})"
+        (samples, bank), device = self._describe_shards(call, "features", "bank_features")
+        has_bank = bank.was_given
+        bank = bank if has_bank else samples
+        self._check_sides({"features to score": samples, "features in the bank": bank})
         k = min(self.k, len(bank) - (not has_bank))
         if not k:
-            raise NoDataError(f"{call}: with no bank, it takes at least 2 samples.")
-        labels, bank_labels = as_numbers(
-            call, labels=self.labels, bank_labels=self.bank_labels if has_bank else self.labels
+            raise NoDataError(f"{name}: with no bank, it takes at least 2 samples.")
+        (labels, bank_labels), _ = as_numbers(
+            name, labels=self.labels, bank_labels=self.bank_labels if has_bank else self.labels
         )
-        every = torch.arange(len(bank), device="cpu")
+        # Keys follow the labels, so that a tie ends alike wherever the rows are.
+        label_of_key, order = bank_labels.sort()
+        keys = order.argsort()
+        exclusions = Exclusions(torch.full_like(labels, not has_bank), keys[:0] if has_bank else keys)
+        corpus = Corpus(bank, keys)
+        blocks = search_in_blocks(
+            comm, call, samples, corpus, k, device=device, normalize=True, exclusions=exclusions
+        )
 
-        def total_of(block: slice) -> Tensor:
-            themselves = every[:0] if has_bank else every[block]
-            pairs = Pairs(themselves - block.start, themselves)
-            neighbours = search(features[block], bank, every, k, pairs).columns.cpu()
-            return (_vote(bank_labels[neighbours]) == labels[block]).sum(dtype=torch.float64)
+        def total_of(block: Block) -> Tensor:
+            votes = label_of_key[block.keys.cpu()]
+            winners = _count_votes(votes, _weigh(block.scores.cpu().double(), self.temperature))
+            return (winners == labels[block.queries]).sum(dtype=torch.float64)
 
-        return self._mean_over_queries(f"k={self.k}", features, bank, 1, total_of)[0]
+        return self._mean_over_queries(call, (samples, bank), blocks, total_of, 1)[0]
 
 
-def _vote(labels: Tensor) -> Tensor:
-    """The most frequent label of each row; of several, the one that comes first."""
-    ordered = labels.sort(1).values
-    votes = torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)
-    return labels.gather(1, votes.argmax(1, keepdim=True))[:, 0]
+def _weigh(cosines: Tensor, temperature: float | None) -> Tensor:
+    """The weights of each row relative to its first and largest, so that none overflows."""
+    if temperature is None:
+        return torch.ones_like(cosines)
+    return ((cosines - cosines[:, :1]) / temperature).exp()
+
+
+def _count_votes(labels: Tensor, weights: Tensor) -> Tensor:
+    """The label of each row with the most weight; of several, the one that comes first."""
+    slots = torch.searchsorted(labels.sort(1).values, labels)  # one for each label of a row
+    totals = torch.zeros_like(weights).scatter_add_(1, slots, weights).gather(1, slots)
+    return labels.gather(1, totals.argmax(1, keepdim=True))[:, 0]

@@ -1,45 +1,91 @@
-"""Recall, MRR and nDCG from the scores of each query's relevant documents and best rivals."""
+"""trec_eval's measures, from the scores of each query's relevant documents and best rivals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_gather.metrics._ranking._search import Found
+from lightning_gather._search import Block
+from lightning_gather.metrics._ranking._judgements import Judgements
 
-MEASURES = ("recall", "mrr", "ndcg")
-# Scores this many epsilons apart are a tie: a product may round equal columns differently.
+# Scores this many epsilons apart are a tie: equal cosines may be rounded differently.
 _TIE_EPSILONS = 4
 
 
-def sum_measures(found: Found, rows: Tensor, cutoffs: Sequence[int]) -> Tensor:
-    """The sum over queries of each measure at each cut-off, in float64 on the CPU.
+class _Ranking(NamedTuple):
+    """The first k places of some queries, in float64 on the CPU. A row is a query."""
 
-    ``rows`` is the query of each pair that was set aside, in rising order, on the CPU.
-    """
-    relevant = rows.bincount(minlength=len(found.scores))
-    places = _places(found, rows, relevant)
-    ideal = torch.arange(2, places.shape[1] + 2, dtype=torch.float64, device="cpu")
-    ideal_gains, gains = ideal.log2().reciprocal().cumsum(0), (places + 1).log2().reciprocal()
-    sums = []
-    for cutoff in cutoffs:
-        hits = places <= cutoff
-        recall = hits.sum(1, dtype=torch.float64) / relevant
-        ndcg = (gains * hits).sum(1) / ideal_gains[relevant.clamp(max=cutoff) - 1]
-        sums.append(torch.stack([recall, hits[:, 0] / places[:, 0], ndcg]).sum(1))
-    return torch.stack(sums, 1).flatten()
+    k: int
+    places: Tensor  # of the relevant documents among them, from 1, rising; then inf
+    grades: Tensor  # of those documents
+    best_grades: Tensor  # of the relevant documents in the best possible order; then 0
+    relevant: Tensor  # how many there are in all
 
 
-def _places(found: Found, rows: Tensor, relevant: Tensor) -> Tensor:
-    """Where each query's best relevant documents stand, from 1. Ties count against them."""
-    rivals, scores = found.scores.cpu(), found.set_aside.cpu()
-    by_score = scores.argsort(descending=True)
-    scores = scores[by_score[rows[by_score].argsort(stable=True)]]
-    depth = min(rivals.shape[1], int(relevant.max()))
-    better = torch.arange(depth, device="cpu")  # the relevant documents that stand before each
-    firsts = relevant.cumsum(0) - relevant
-    own = scores[(firsts[:, None] + better).clamp(max=len(scores) - 1)]
-    tie = _TIE_EPSILONS * torch.finfo(own.dtype).eps
-    beaten = torch.searchsorted(-rivals, tie - own, right=True)
-    return (beaten + better + 1).double().masked_fill_(better >= relevant[:, None], math.inf)
+def _hits(ranking: _Ranking) -> Tensor:
+    return ranking.places.isfinite().sum(1, dtype=torch.float64)
+
+
+def _counting(like: Tensor) -> Tensor:
+    return torch.arange(1, like.shape[1] + 1, dtype=torch.float64, device="cpu")
+
+
+def _ndcg(ranking: _Ranking) -> Tensor:
+    gain = (ranking.grades / (ranking.places + 1).log2()).sum(1)
+    best = (ranking.best_grades / (_counting(ranking.best_grades) + 1).log2()).sum(1)
+    return gain / best
+
+
+def _average_precision(ranking: _Ranking) -> Tensor:
+    return (_counting(ranking.places) / ranking.places).sum(1) / ranking.relevant
+
+
+MEASURES: dict[str, Callable[[_Ranking], Tensor]] = {
+    "recall": lambda ranking: _hits(ranking) / ranking.relevant,
+    "mrr": lambda ranking: 1 / ranking.places[:, 0],
+    "ndcg": _ndcg,
+    "hit": lambda ranking: _hits(ranking).clamp(max=1),
+    "precision": lambda ranking: _hits(ranking) / ranking.k,
+    "map": _average_precision,
+}
+
+
+def sum_measures(
+    block: Block,
+    judgements: Judgements,
+    measures: Sequence[str],
+    cutoffs: Sequence[int],
+    are_cosines: bool,
+) -> Tensor:
+    """The sum over the block's queries of each measure at each cut-off, in float64 on the CPU."""
+    rivals, scores = block.scores.cpu(), block.pair_scores.cpu()
+    queries, _, grades, can_be_found = (each[block.pairs] for each in judgements)
+    queries = queries - block.queries.start
+    relevant = queries[grades > 0].bincount(minlength=len(rivals))
+    shape = len(rivals), max(1, min(max(cutoffs), int(relevant.max())))
+    (best_grades,) = _first_of_each_query(shape, queries, grades)
+    # Ties count against the query: rivals stand first, and then the lower grades.
+    order = grades.argsort()
+    order = order[can_be_found[order]]
+    own, found_grades = _first_of_each_query(shape, queries[order], scores[order], grades[order])
+    tie = _TIE_EPSILONS * torch.finfo(own.dtype).eps * (1 if are_cosines else own.abs())
+    places = torch.searchsorted(-rivals, tie - own, right=True) + _counting(own)
+    places.masked_fill_(found_grades == 0, math.inf)
+    rankings = [
+        _Ranking(k, places.where(places <= k, math.inf), found_grades, best_grades[:, :k], relevant)
+        for k in cutoffs
+    ]
+    values = torch.stack([MEASURES[name](ranking) for name in measures for ranking in rankings])
+    return values[:, relevant > 0].sum(1)  # as in trec_eval, a query with nothing to find scores 0
+
+
+def _first_of_each_query(shape: tuple[int, int], queries: Tensor, *columns: Tensor) -> list[Tensor]:
+    """Each column with a row for each query, in falling order of the first, and padded with 0."""
+    order = columns[0].argsort(descending=True, stable=True)
+    queries, by_query = queries[order].sort(stable=True)
+    place = torch.arange(len(queries), device="cpu") - torch.searchsorted(queries, queries)
+    (kept,) = torch.where(place < shape[1])
+    where, order = (queries[kept], place[kept]), order[by_query[kept]]
+    return [column.new_zeros(shape).index_put_(where, column[order]) for column in columns]

@@ -1,29 +1,36 @@
-"""What the metrics that search embeddings share: their checks, their share of work, their plot."""
+"""What the metrics that search embeddings share: their shards, their mean over queries, a plot."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gather._precision import accumulation_dtype
+from lightning_gather._search import Block, Shard, check_widths, describe_shards
 from lightning_gather.metrics._gather_metric import GatherMetric
-from lightning_gather.metrics._sync import NoDataError, call_name
-
-# Bounds the memory for the best k of each query. Each block normalises the corpus anew.
-_BLOCK_QUERIES = 8192
+from lightning_gather.metrics._sync import NoDataError, call_name, fetched_alone
 
 
 class SearchMetric(GatherMetric):
-    """A mean over queries that each search a corpus. Every rank scores its share of them."""
+    """A mean over queries that each search a corpus. The embeddings stay on their ranks.
+
+    A subclass names their states as ``embeddings=`` beside its bases. A class below that one gets
+    them whole if it has a ``compute`` of its own, which may read them.
+    """
 
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+
+    def __init_subclass__(cls, embeddings: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        owner = next(base for base in cls.__mro__ if "compute" in vars(base))
+        cls._sharded_state_names = embeddings or vars(owner).get("_sharded_state_names", ())
 
     def __init__(self, **kwargs: Any) -> None:
         if kwargs.get("id_state") is not None:
@@ -43,8 +50,27 @@ class SearchMetric(GatherMetric):
         """
         return self._plot(val, ax)
 
-    def _check_sides(self, **sides: Any) -> None:
-        """Raise unless the joined queries and corpus have rows, of one width."""
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        synced = super()._wrap_compute(compute)
+
+        @functools.wraps(compute)
+        def compute_on_shards(*args: Any, **kwargs: Any) -> Any:
+            with fetched_alone(self):
+                return synced(*args, **kwargs)
+
+        return compute_on_shards if self._sharded_state_names else synced
+
+    def _describe_shards(self, call: str, *names: str) -> tuple[list[Shard], torch.device]:
+        """The states of these names, and the device to search them on."""
+        comm, chunks = self._synced_comm, {}
+        for name in names:
+            state = getattr(self, name)
+            is_whole = isinstance(state, Tensor)
+            chunks[name] = [state.tensor_split(comm.size)[comm.rank]] if is_whole else state
+        return describe_shards(comm, call, chunks, self.device)
+
+    def _check_sides(self, sides: dict[str, Shard]) -> None:
+        """Raise unless the queries and the corpus have rows, of one width."""
         call = call_name(self)
         empty = [name for name, side in sides.items() if not len(side)]
         if len(empty) == len(sides):
@@ -54,49 +80,25 @@ class SearchMetric(GatherMetric):
                 f"{call}: there are no {empty[0]}. For a batch that cannot be scored alone, "
                 "call update and not the metric itself."
             )
-        if len({side.shape[1] for side in sides.values()}) > 1:
-            widths = " but ".join(f"{name} have width {x.shape[1]}" for name, x in sides.items())
-            raise ValueError(f"{call}: {widths}.")
+        check_widths(call, sides)
 
     def _mean_over_queries(
         self,
-        settings: str,
-        queries: Tensor,
-        corpus: Tensor,
-        measures: int,
-        total_of: Callable[[slice], Tensor],
+        call: str,
+        sides: tuple[Shard, Shard],
+        blocks: Iterable[Block],
+        total_of: Callable[[Block], Tensor],
+        size: int,
     ) -> Tensor:
-        """The mean of each measure, given their float64 sums over any stretch of the queries."""
-        comm = self._synced_comm
-        first, last = (len(queries) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-
-        def own_total() -> Tensor:
-            total = torch.zeros(1, measures, dtype=torch.float64, device="cpu")
-            # Unlike `isfinite` on the whole, the extremes take no memory.
-            if not all(x.isfinite() for side in (queries, corpus) for x in side.aminmax()):
-                return total.fill_(math.nan)
-            for start in range(first, last, _BLOCK_QUERIES):
-                total += total_of(slice(start, min(start + _BLOCK_QUERIES, last)))
-            return total
-
-        call = f"{call_name(self)}({settings})"
-        with comm.preparing(call):
-            total = own_total()
-        totals = comm.all_gather(call, total)
-        dtype = accumulation_dtype(queries.dtype, corpus.dtype)
-        return (totals.sum(0) / len(queries)).to(dtype).to(queries.device)
-
-
-def check_embeddings(embeddings: Any, name: str) -> None:
-    if not isinstance(embeddings, Tensor):
-        raise TypeError(f"{name} must be a Tensor, but got a {type(embeddings).__name__}.")
-    if embeddings.is_complex():
-        raise TypeError(f"{name} must be real, but got {embeddings.dtype}.")
-    if embeddings.shape != (0,) and (embeddings.ndim != 2 or not embeddings.shape[1]):
-        raise ValueError(
-            f"{name} must have the shape (rows, width), but got {tuple(embeddings.shape)}."
-        )
-
-
-def is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
+        """The means of ``size`` measures, given their float64 sums over a block of queries."""
+        comm, (queries, documents) = self._synced_comm, sides
+        total = torch.zeros(1, size, dtype=torch.float64, device="cpu")
+        if queries.spoiled_ranks or documents.spoiled_ranks:
+            total.fill_(math.nan)
+        else:
+            for block in blocks:
+                with comm.preparing(call):
+                    total += total_of(block)
+            total = comm.all_gather(call, total)
+        dtype = accumulation_dtype(queries.dtype, documents.dtype)
+        return (total.sum(0) / len(queries)).to(dtype).to(queries.device)

@@ -133,6 +133,12 @@ class JointSync(Metric):
         """The states as ``compute`` is to see them."""
         return joined.states
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        has_states = any(prefix + name in state_dict for name in self._defaults)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if has_states and self.device.type != "cpu":  # torchmetrics leaves them where they were
+            self.to(self.device)
+
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)
         vars(self)["_updates_at_merge"] = self.update_count

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
 from tests.checks import assert_close
-from tests.metrics.feeding import small_tiles
+from tests.search.tiles import small_tiles
 
 EYE = torch.eye(3)
 

@@ -12,7 +12,8 @@ from torchmetrics import MetricCollection
 from lightning_gather import GatherMismatchError
 from lightning_gather.metrics import EmbeddingRetrieval, fuse_sync
 from tests.checks import assert_close, error_of, own_rows, the_same_error
-from tests.metrics.feeding import counted, small_tiles
+from tests.metrics.feeding import counted
+from tests.search.tiles import small_tiles
 
 EYE = torch.eye(3)
 
@@ -172,7 +173,7 @@ def compute_entries():
 
 
 def test_entries_share_one_search_and_are_never_stale(ranks):
-    assert ranks.run(compute_entries) == [((1, 3), (1, 1), 0.5, (0.5, 3))] * 3
+    assert ranks.run(compute_entries) == [((1, 8), (1, 1), 0.5, (0.5, 13))] * 3
 
 
 def fail_to_compute(update, top_k=1):

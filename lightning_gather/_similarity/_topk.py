@@ -1,0 +1,130 @@
+"""The best scores of each query in a corpus, tile by tile."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_gather._precision import full_precision
+from lightning_gather._similarity._selection import GROUP_SIZE, RunningBest
+
+# The most documents and queries in a tile. On a CPU it stays in the cache until it is sifted.
+_CPU_TILE = 3072, 1008
+_ACCELERATOR_TILE = 32736, 2016
+_DOCUMENT_ELEMENTS = 2**24
+# A product's kernels round their edges and unaligned rows differently. With these multiples there
+# are none, so equal documents get equal scores wherever they stand.
+_SIDE_MULTIPLE = 3 * GROUP_SIZE
+_STRIDE_MULTIPLE = 16
+
+
+class TileShape(NamedTuple):
+    documents: int
+    queries: int
+
+
+class MaskedPairs(NamedTuple):
+    """Documents that do not compete for certain queries. Both tensors are on the CPU."""
+
+    queries: Tensor  # row numbers
+    keys: Tensor
+
+
+class TopK(NamedTuple):
+    scores: Tensor  # (queries, k); -inf where too few documents are left
+    keys: Tensor  # (queries, k)
+    masked_scores: Tensor  # (pairs,), from the same products; 0 where no document has the key
+
+
+def choose_tile(documents: int, queries: int, width: int, device: torch.device) -> TileShape:
+    """A shape that covers ``documents`` by ``queries`` with little padding."""
+    most_documents, most_queries = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+    most_documents = min(most_documents, max(1, _DOCUMENT_ELEMENTS // width))
+    return TileShape(_even_side(documents, most_documents), _even_side(queries, most_queries))
+
+
+def topk(
+    queries: Tensor,
+    tiles: Iterable[tuple[Tensor, Tensor]],
+    k: int,
+    shape: TileShape,
+    *,
+    normalize: bool,
+    masked: MaskedPairs,
+    max_scores: Tensor | None = None,
+) -> TopK:
+    """The best ``k`` documents for each query, in no order. Ties go to the smaller key.
+
+    Args:
+        queries: ``(n, d)`` with ``n > 0``, on the device and in the dtype of the products.
+        tiles: Up to ``shape.documents`` rows at a time, of any device and dtype, with a key for
+            each on the CPU. No two documents share a key.
+        max_scores: ``(n,)``. Scores above a query's own are left out.
+    """
+    count, width = queries.shape
+    starts = range(0, count, shape.queries)
+    strips = _aligned_rows(len(starts) * shape.queries, width, queries)
+    _load(strips, queries, normalize)
+    documents, tile = _aligned_rows(shape.documents, width, queries), queries.new_empty(shape)
+    running = [RunningBest(min(shape.queries, count - start), k, queries) for start in starts]
+    masks = _PairIndex(masked, shape.queries, len(starts), queries.device)
+    masked_scores = queries.new_zeros(len(masked.keys))
+    with full_precision(queries.device.type):
+        for rows, keys in tiles:
+            _load(documents, rows, normalize)
+            by_strip = masks.find(keys)
+            keys = torch.cat([keys, keys.new_zeros(len(documents) - len(keys))]).to(tile.device)
+            for start, best, found in zip(starts, running, by_strip, strict=True):
+                strip = slice(start, start + shape.queries)
+                scores = torch.mm(documents, strips[strip].T, out=tile)[:, : count - start]
+                scores[len(rows) :] = -math.inf
+                if found.numel():
+                    pair, document, query = found
+                    masked_scores[pair] = scores[document, query]
+                    scores[document, query] = scores.new_full((), -math.inf)
+                if max_scores is not None:
+                    scores.masked_fill_(scores > max_scores[strip], -math.inf)
+                best.add(scores, keys)
+    scores, keys = map(torch.cat, zip(*(best.result() for best in running), strict=True))
+    return TopK(scores, keys, masked_scores)
+
+
+class _PairIndex:
+    """Finds the masked pairs that fall into a tile, without visiting the others."""
+
+    def __init__(self, pairs: MaskedPairs, height: int, strips: int, device: torch.device) -> None:
+        self._keys, self._pairs = pairs.keys.sort()
+        self._queries, self._height = pairs.queries, height
+        self._strips, self._device = strips, device
+
+    def find(self, keys: Tensor) -> tuple[Tensor, ...]:
+        """For each strip of queries, ``(3, pairs)``: a pair's number, its document and its query."""
+        if not len(self._keys):
+            return (self._keys,) * self._strips
+        first = torch.searchsorted(self._keys, keys)
+        counts = torch.searchsorted(self._keys, keys, right=True) - first
+        document = torch.repeat_interleave(counts)
+        shift = (first - counts.cumsum(0) + counts)[document]
+        pair = self._pairs[shift + torch.arange(len(document), device="cpu")]
+        query = self._queries[pair]
+        strip = query // self._height
+        found = torch.stack([pair, document, query % self._height])[:, strip.argsort()]
+        return found.to(self._device).split(strip.bincount(minlength=self._strips).tolist(), 1)
+
+
+def _even_side(size: int, most: int) -> int:
+    even = math.ceil(size / math.ceil(size / most))
+    return math.ceil(even / _SIDE_MULTIPLE) * _SIDE_MULTIPLE
+
+
+def _aligned_rows(rows: int, width: int, like: Tensor) -> Tensor:
+    return like.new_zeros(rows, math.ceil(width / _STRIDE_MULTIPLE) * _STRIDE_MULTIPLE)[:, :width]
+
+
+def _load(buffer: Tensor, rows: Tensor, normalize: bool) -> None:
+    buffer[: len(rows)] = rows.to(buffer.device)  # converted there, so half precision travels
+    if normalize:
+        lengths = torch.linalg.vector_norm(buffer, dim=1, keepdim=True)
+        buffer.div_(lengths.masked_fill_(lengths == 0, 1))

@@ -1,0 +1,16 @@
+import contextlib
+from unittest import mock
+
+from lightning_gather._search import _blocks
+from lightning_gather._similarity import _selection, _topk
+
+
+@contextlib.contextmanager
+def small_tiles():
+    """Make a small search span several blocks, strips of queries and tiles, and sift each tile."""
+    with (
+        mock.patch.multiple(_topk, _CPU_TILE=(96, 48), _ACCELERATOR_TILE=(96, 48)),
+        mock.patch.object(_selection, "GROUP_SIZE", 2),
+        mock.patch.multiple(_blocks, _BLOCK_QUERIES=60, _MERGED_SCORES=4000),
+    ):
+        yield

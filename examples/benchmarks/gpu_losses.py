@@ -1,51 +1,43 @@
-"""Time clip_loss and siglip_loss on one GPU, forward and backward, beside the peers installed.
+"""Time clip_loss and siglip_loss on one GPU, forward and backward, under autocast.
 
-python examples/benchmarks/gpu_losses.py [--size 65536x768] [--dtype bfloat16]
+python examples/benchmarks/gpu_losses.py [--cases 65536x768,bfloat16 ...] [--only NAME ...]
 
-The peers are open_clip_torch, inf-cl, memeff and siglip-kernel, and a dense loss under
-torch.compile. With `--device cpu` and tiny sizes, it runs what a CPU can.
+The baseline is a dense loss that does the work of open_clip's. Beside it run the peers that are
+installed: open_clip_torch, inf-cl, memeff and siglip-kernel. With `--device cpu` and tiny sizes,
+it runs what a CPU can.
 """
 
 import argparse
 import functools
-import importlib.metadata
 import importlib.util
 import math
 import statistics
 import time
+import traceback
 
 import torch
 import torch.nn.functional as F
+from dense_losses import local_clip_loss, local_siglip_loss
 
 from lightning_gather.losses import clip_loss, siglip_loss
 
 SCALE, BIAS = 1 / 0.07, -10.0
-
-
-def dense_clip(a, b, scale, bias):
-    logits, targets = (
-        scale * F.normalize(a) @ F.normalize(b).T,
-        torch.arange(len(a), device=a.device),
-    )
-    return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
-
-
-def dense_siglip(a, b, scale, bias):
-    logits = scale * F.normalize(a) @ F.normalize(b).T + bias
-    return (F.softplus(logits).sum() - logits.diagonal().sum()) / len(a)
-
-
-def open_clip(a, b, scale, bias, *, name):
-    return _open_clip_loss(name)(F.normalize(a), F.normalize(b), scale, bias)
+BASELINE = "dense"
+# The last has the odd size that uneven ranks give.
+CASES = ["65536x768,bfloat16", "65536x768,float32", "1024x512,bfloat16", "32771x768,float16"]
 
 
 @functools.cache
-def _open_clip_loss(name):
-    loss = getattr(importlib.import_module("open_clip.loss"), name)(cache_labels=True)
-    return loss if name == "SigLipLoss" else lambda a, b, scale, bias: loss(a, b, scale)
+def open_clip_loss(name):
+    return getattr(importlib.import_module("open_clip.loss"), name)(cache_labels=True)
 
 
-def inf_cl(a, b, scale, bias):
+def open_clip(a, b, *numbers):
+    loss = open_clip_loss("ClipLoss" if len(numbers) == 1 else "SigLipLoss")
+    return loss(F.normalize(a), F.normalize(b), *numbers)
+
+
+def inf_cl(a, b, scale):
     from inf_cl import cal_flash_loss
 
     a, b, head = F.normalize(a), F.normalize(b), math.gcd(a.shape[1], 256)
@@ -53,7 +45,7 @@ def inf_cl(a, b, scale, bias):
     return sum(terms.mean() for terms in directions) / 2
 
 
-def memeff(a, b, scale, bias):
+def memeff(a, b, scale):
     from memeff import MemoryEfficientCLIPLoss
 
     return MemoryEfficientCLIPLoss(temperature=1 / SCALE, stable=False)(a, b)  # a fixed one
@@ -65,126 +57,125 @@ def siglip_kernel(a, b, scale, bias):
     return fused_siglip_loss(F.normalize(a), F.normalize(b), scale.log(), bias)
 
 
-def ours(a, b, scale, bias, *, loss, impl):
-    return loss(a, b, scale, *[bias] * (loss is siglip_loss), impl=impl)
-
-
 def contenders(loss, on_gpu):
-    """Rows of a name, a function, the package that it needs, and whether it needs a GPU."""
-    is_clip = loss is clip_loss
-    dense = dense_clip if is_clip else dense_siglip
-    name = "ClipLoss" if is_clip else "SigLipLoss"
+    """By name: a function, the package that it needs, and whether it needs a GPU."""
+    dense = local_clip_loss if loss is clip_loss else local_siglip_loss
     compiled = torch.compile(dense, dynamic=False, backend="inductor" if on_gpu else "eager")
-    rows = [
-        ("ours, torch", functools.partial(ours, loss=loss, impl="torch"), "torch", False),
-        ("ours, triton", functools.partial(ours, loss=loss, impl="triton"), "triton", True),
-        ("open_clip", functools.partial(open_clip, name=name), "open_clip", False),
-        ("dense, compiled", compiled, "torch", False),
-    ]
-    if is_clip:
-        return [*rows, ("inf-cl", inf_cl, "inf_cl", True), ("memeff", memeff, "memeff", True)]
-    return [*rows, ("siglip-kernel", siglip_kernel, "siglip_kernel", True)]
+    rows = {
+        BASELINE: (dense, "torch", False),
+        "ours": (loss, "torch", False),
+        "ours-torch": (functools.partial(loss, impl="torch"), "torch", False),
+        "ours-triton": (functools.partial(loss, impl="triton"), "triton", True),
+        "open_clip": (open_clip, "open_clip", False),
+        "dense-compiled": (compiled, "torch", False),
+    }
+    if loss is clip_loss:
+        return rows | {"inf-cl": (inf_cl, "inf_cl", True), "memeff": (memeff, "memeff", True)}
+    return rows | {"siglip-kernel": (siglip_kernel, "siglip_kernel", True)}
 
 
-def make_inputs(size, args):
-    batch, width = map(int, size.split("x"))
+def make_inputs(loss, case, device):
+    size, dtype = case.split(",")
     torch.manual_seed(0)
-    a = torch.randn(batch, width, device=args.device, dtype=getattr(torch, args.dtype))
+    a = torch.randn(*map(int, size.split("x")), device=device, dtype=getattr(torch, dtype))
     b = torch.randn_like(a).mul_(2).add_(a)  # a half-trained model
-    numbers = (torch.tensor(number, device=args.device) for number in (SCALE, BIAS))
-    return [tensor.requires_grad_() for tensor in (a, b, *numbers)]
+    numbers = [SCALE] if loss is clip_loss else [SCALE, BIAS]
+    return [x.requires_grad_() for x in (a, b, *(torch.tensor(n, device=device) for n in numbers))]
 
 
-def step(function, inputs):
-    """The loss, and the gradient of the first input."""
-    a = inputs[0]
-    with torch.autocast(a.device.type, a.dtype, enabled=a.dtype != torch.float32):
+def step(function, inputs, autocast=True):
+    """The loss, and the gradient of the first input. A gradient scaler's factor guards float16."""
+    a, gain = inputs[0], 2.0**10
+    dtype = torch.float16 if a.dtype == torch.float16 else torch.bfloat16
+    with torch.autocast(a.device.type, dtype, enabled=autocast):
         loss = function(*inputs)
-    return loss.detach(), torch.autograd.grad(loss, inputs, allow_unused=True)[0]
+    gradient, *_ = torch.autograd.grad(loss * gain, inputs, allow_unused=True)
+    return loss.detach(), gradient
 
 
 def timed(work, on_gpu):
     """The time in ms, the growth of the peak memory in MiB, and the result."""
-    before = growth = math.nan
     if on_gpu:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    start = time.perf_counter()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
     result = work()
     if on_gpu:
         torch.cuda.synchronize()
     elapsed = time.perf_counter() - start
-    if on_gpu:
-        growth = (torch.cuda.max_memory_allocated() - before) / 2**20
-    return 1000 * elapsed, growth, result
+    growth = torch.cuda.max_memory_allocated() - before if on_gpu else math.nan
+    return 1000 * elapsed, growth / 2**20, result
 
 
-def measure(function, inputs, exact_gradient, seconds, on_gpu):
-    """With no gradient to compare with, this is a single run."""
-    work = functools.partial(step, function, inputs)
-    first, memory, (loss, gradient) = timed(work, on_gpu)
-    if exact_gradient is None:
-        return [f"{first:.0f}", f"{memory:.0f}", f"{loss:.4f}", ""]
+def measure(function, inputs, exact_gradient, seconds):
+    """The median time, the memory, the loss, and the gradient's relative error."""
+    work, on_gpu = functools.partial(step, function, inputs), inputs[0].is_cuda
+    loss, gradient = work()  # which compiles
     error = (gradient - exact_gradient).norm() / exact_gradient.norm()
     times, began = [], time.perf_counter()
     while len(times) < 3 or time.perf_counter() - began < seconds:
         elapsed, memory, _ = timed(work, on_gpu)
         times.append(elapsed)
-    return [f"{statistics.median(times):.2f}", f"{memory:.0f}", f"{loss:.4f}", f"{error:.1e}"]
+    return statistics.median(times), memory, loss.item(), error.item()
 
 
 def print_row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def compare(loss, size, args, *, only=None):
-    on_gpu, inputs, exact_gradient = args.device != "cpu", make_inputs(size, args), None
-    if only is None:
-        wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
-        exact_gradient = step(functools.partial(ours, loss=loss, impl="torch"), wide)[1]
-        del wide
-    for name, function, package, needs_gpu in contenders(loss, on_gpu):
-        if only not in (None, name):
+def compare(loss, case, args):
+    """Print a row for each contender, and return whether all of ours ran."""
+    on_gpu, inputs = args.device != "cpu", make_inputs(loss, case, args.device)
+    wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
+    exact = step(functools.partial(loss, impl="torch"), wide, autocast=False)[1]
+    baseline, has_run = math.nan, True
+    for name, (function, package, needs_gpu) in contenders(loss, on_gpu).items():
+        is_chosen = name in (BASELINE, *args.only) if args.only else name != "dense-compiled"
+        if not is_chosen or importlib.util.find_spec(package) is None or needs_gpu > on_gpu:
             continue
-        if importlib.util.find_spec(package) is None:
-            cells = ["not installed", "", "", ""]
-        elif needs_gpu and not on_gpu:
-            cells = ["needs a GPU", "", "", ""]
-        else:
-            try:
-                cells = measure(function, inputs, exact_gradient, args.seconds, on_gpu)
-            except Exception as error:  # above all, a dense peer that runs out of memory
-                if name.startswith("ours"):
-                    raise
-                cells = [type(error).__name__, "", "", ""]
-        print_row(loss.__name__, size, name, *cells)
-        if on_gpu:
-            torch.cuda.empty_cache()
+        try:
+            ms, memory, value, error = measure(function, inputs, exact, args.seconds)
+            baseline = ms if name == BASELINE else baseline
+            cells = f"{ms:.2f} {baseline / ms:.2f}x {memory:.0f} {value:.4f} {error:.1e}".split()
+        except Exception as failure:  # the other rows are still worth having
+            cells = [type(failure).__name__, *[""] * 4]
+            if name.startswith("ours"):
+                traceback.print_exc()
+                has_run = False
+        print_row(loss.__name__, case.replace(",", ", "), name, *cells)
+        torch.cuda.empty_cache()
+    return has_run
 
 
-def run(args):
-    on_gpu = args.device != "cpu"
-    if on_gpu and not torch.cuda.is_available():
+def time_one_step(case, device):
+    """Of ``clip_loss`` alone, at a size that no dense loss can hold."""
+    inputs = make_inputs(clip_loss, case, device)
+    step(clip_loss, [inputs[0][:4096], inputs[1][:4096], inputs[2]])  # which compiles
+    ms, memory, (value, _) = timed(functools.partial(step, clip_loss, inputs), device != "cpu")
+    cells = f"{ms:.0f}", "", f"{memory:.0f}", f"{value:.4f}", ""
+    print_row("clip_loss", case.replace(",", ", "), "ours", *cells)
+
+
+def main(args):
+    if args.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("There is no CUDA device. To try the script, pass --device cpu.")
-    print(f"\n{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {args.dtype}", end="; ")
-    print(f"torch {importlib.metadata.version('torch')}\n")
-    columns = ["loss", "batch x width", "contender", "ms", "MiB", "value", "gradient error"]
+    name = "CPU" if args.device == "cpu" else torch.cuda.get_device_name()
+    print(f"\n{name}; torch {torch.__version__}\n")
+    columns = ["loss", "case", "contender", "ms", "speed-up", "MiB", "value", "gradient error"]
     print_row(*columns)
     print_row(*["---"] * len(columns))
-    for size in filter(None, (args.size, args.small_size)):
-        for loss in (clip_loss, siglip_loss):
-            compare(loss, size, args)
-    if args.huge_size:
-        compare(clip_loss, args.huge_size, args, only="ours, triton" if on_gpu else "ours, torch")
+    have_run = [compare(loss, c, args) for loss in (clip_loss, siglip_loss) for c in args.cases]
+    if args.huge_case:
+        time_one_step(args.huge_case, args.device)
+    if not all(have_run):
+        raise SystemExit("A loss of ours failed.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--size", default="65536x768", help="batch x width; '' skips any size")
-    parser.add_argument("--small-size", default="1024x768")
-    parser.add_argument("--huge-size", default="1048576x512", help="one step of clip_loss alone")
-    parser.add_argument("--seconds", type=float, default=2, help="timing for each contender")
-    run(parser.parse_args())
+    parser.add_argument("--cases", nargs="*", default=CASES, help="batch x width, and the dtype")
+    parser.add_argument("--huge-case", default="1048576x512,bfloat16", help="'' for none")
+    parser.add_argument("--only", nargs="+", help="contenders; dense-compiled runs only if named")
+    parser.add_argument("--seconds", type=float, default=0.5, help="timing for each contender")
+    main(parser.parse_args())

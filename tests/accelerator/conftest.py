@@ -26,19 +26,21 @@ def _pending(request):
 
 
 @pytest.fixture(params=["simulated", pytest.param("gpus", marks=pytest.mark.gpu)])
-def devices(request):
-    return request.getfixturevalue(request.param)
+def devices(request, record_property):
+    pool = request.getfixturevalue(request.param)
+    if pool.fall_back:
+        record_property("fall_back", pool.fall_back)  # for examples/benchmarks/gpu_report.py
+    return pool
 
 
 @pytest.fixture(scope="session")
-def gpus(tmp_path_factory, record_testsuite_property):
+def gpus(tmp_path_factory):
     """Two ranks, which share the GPU if there is only one. If NCCL refuses that, one rank."""
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     pool = DevicePool(tmp_path_factory.mktemp("gpus"), "cuda")
     if torch.cuda.device_count() == 1:
         pool.fall_back_unless(_add_up_ranks)
-    record_testsuite_property("ranks", pool.fall_back or "2")
     yield pool
     pool.close()
 

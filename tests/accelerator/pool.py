@@ -42,10 +42,10 @@ class DevicePool:
     Return CPU tensors from a task, since the tests' own process has no ``sim`` device.
     """
 
-    def __init__(self, folder, device_type):
+    def __init__(self, folder, device_type, size=2):
         self.device_type = device_type
         self.fall_back = None  # why every task runs on one rank, if it does
-        self._ranks = RankPool(folder, size=2, join=_join)
+        self._ranks = RankPool(folder, size, join=_join)
         self._laptop = RankPool(folder, size=1, join=_join)  # the package remembers what it probed
 
     def run(self, task, *args, setup="side", world=2, **kwargs):

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from lightning_gather.compat import get_rank, get_world_size
 from tests.accelerator.checks import assert_near, own_part, splits, waits_in
 from tests.accelerator.pool import own_device
 from tests.losses import dense
+from tests.losses.cases import small_tiles
 
 ARGUMENTS = {
     "clip_loss": lambda a, b, ids, s: ((a, b, s), {"ids": ids, "label_smoothing": 0.1}),
@@ -76,6 +79,32 @@ def test_under_autocast_float32_inputs_keep_three_digits(devices):
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 100.0), (torch.bfloat16, 10.0)])
 def test_one_process_on_mps(simulated, dtype, scale):
     simulated.run(check_losses, dtype, TOLERANCES[dtype], scale, setup="mps")
+
+
+def check_several_tiles(dtype):
+    """Odd numbers of rows and an odd width, against dense float32 code on the same device."""
+    device, rows = own_device(), 16_411 if own_device().type == "cuda" else 211
+    a = torch.randn(rows, 255).to(device, dtype)
+    b, split = a + 4 * torch.randn(rows, 255).to(device, dtype), splits(rows)[-2:][0]
+    for name, numbers in (("clip_loss", [20.0]), ("siglip_loss", [20.0, -8.0])):
+        wide = [x.float().detach().requires_grad_() for x in (a, b)]
+        with device:
+            expected = getattr(dense, f"dense_{name}")(*wide, *numbers)
+        gradients = [own_part(x, split) for x in torch.autograd.grad(expected, wide)]
+        for impl in kernels():
+            own = [own_part(x, split).detach().requires_grad_() for x in (a, b)]
+            with small_tiles() if device.type == "sim" else contextlib.nullcontext():
+                loss = getattr(losses, name)(*own, *numbers, impl=impl)
+            assert_near(loss, expected, 1e-4, f"{name} {impl}")
+            gain = 2.0**10  # as a gradient scaler's, which keeps float16 from underflowing
+            for x, gradient in zip(torch.autograd.grad(gain * loss, own), gradients, strict=True):
+                x = x.float() / (gain * get_world_size())
+                assert_near(x, gradient, TOLERANCES[dtype], f"{name} {impl}")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_several_tiles_of_odd_sizes(devices, dtype):
+    devices.run(check_several_tiles, dtype)
 
 
 def check_a_cpu_placeholder():

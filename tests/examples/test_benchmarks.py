@@ -10,7 +10,7 @@ TINY = {
     "chunked_forward": "--batch 8 --length 4 --width 8 --chunk-sizes 2 --seconds 0",
     "clip_loss": "--sizes 64x8 --memory-size 64x8 --seconds 0",
     "gather": "--cases 2*3,1x4 --scaling 3,1x4 --seconds 0",
-    "gpu_losses": "--device cpu --size 64x16 --small-size= --huge-size 128x16 --seconds 0",
+    "gpu_losses": "--device cpu --cases 64x16,float32 --huge-case 128x16,float32 --seconds 0",
     "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",

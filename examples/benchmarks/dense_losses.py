@@ -21,7 +21,7 @@ def local_siglip_loss(a, b, scale, bias):
     """This rank's rows against all columns."""
     logits = (scale * F.normalize(a)) @ _all_rows(F.normalize(b)).T + bias
     first = dist.get_rank() * len(a) if dist.is_initialized() else 0
-    return (F.softplus(logits).sum() - logits.diagonal(first).float().sum()) / len(a)
+    return (F.softplus(logits).sum() - logits.diagonal(first).sum()) / len(a)
 
 
 def _all_rows(own):

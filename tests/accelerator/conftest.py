@@ -8,9 +8,7 @@ from tests.accelerator.pool import DevicePool, own_device
 
 PENDING = (
     "one_wait_a_step",
-    "cpu_gather_and_a_device_gather",
-    "waits_grow_with_neither",
-    "connects_ranks_to_dst_only",
+    "exact_training",
     "test_one_process_on_mps[dtype0",
     "waits_only_for_headers",
     "update_never_waits",

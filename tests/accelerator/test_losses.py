@@ -1,14 +1,15 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 from lightning_gather import all_gather, losses
 from lightning_gather.compat import get_rank, get_world_size
+from lightning_gather.losses._tiles import _torch_kernels
 from tests.accelerator.checks import assert_near, own_part, splits, waits_in
 from tests.accelerator.pool import own_device
 from tests.losses import dense
-from tests.losses.cases import small_tiles
 
 ARGUMENTS = {
     "clip_loss": lambda a, b, ids, s: ((a, b, s), {"ids": ids, "label_smoothing": 0.1}),
@@ -79,6 +80,11 @@ def test_under_autocast_float32_inputs_keep_three_digits(devices):
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 100.0), (torch.bfloat16, 10.0)])
 def test_one_process_on_mps(simulated, dtype, scale):
     simulated.run(check_losses, dtype, TOLERANCES[dtype], scale, setup="mps")
+
+
+def small_tiles():
+    tiling = _torch_kernels.GPU_TILING._replace(side=80, kept_bytes=2**16)
+    return mock.patch.object(_torch_kernels, "GPU_TILING", tiling)
 
 
 def check_several_tiles(dtype):

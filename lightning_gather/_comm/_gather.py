@@ -12,7 +12,7 @@ from lightning_gather._comm._failures import communicating, peers_waiting
 from lightning_gather._comm._handshake import exchange_metadata, short_name
 from lightning_gather._comm._planning import GatherOptions, Planned, output_device, plan_call
 from lightning_gather._comm._transport import exchange_blocks
-from lightning_gather._tree import Assembly, Leaf, block_bytes, unfuse, wrap_bytes
+from lightning_gather._tree import Assembly, Leaf, assemble_flat, block_bytes, unfuse, wrap_bytes
 
 # From this size, the ranks make sure that each has room for the result before they send. One more
 # header then costs next to nothing, unless it has to go through the accelerator.
@@ -25,11 +25,16 @@ _Sinks = Sequence[Sequence[Tensor | None]]  # by rank and by that rank's leaf
 def gather_tree(comm: Topology, call: str, data: Any, options: GatherOptions) -> Any:
     """Every rank of ``comm`` must call this."""
     planned = plan_call(comm, call, data, options)
+    plan, payloads = planned.plan, planned.handshake.payloads
+    if plan.spans is not None and plan.nbytes == sum(map(len, payloads)):  # it all came in headers
+        return (
+            assemble_flat(plan, payloads) if options.dst in (None, comm.ranks[comm.rank]) else None
+        )
     call, blocks = short_name(call), planned.blocks
     dst = None if options.dst is None else comm.ranks.index(options.dst)
     assembly = _allocate(comm, call, planned, options, receives=dst in (None, comm.rank))
     if assembly is None:
-        sizes = [[_placeholder(leaf) for leaf in leaves] for leaves in planned.plan.leaves]
+        sizes = [[_placeholder(leaf) for leaf in leaves] for leaves in plan.leaves]
         _send(comm, call, planned, sizes, dst)
         return None
     if comm.size == 1:

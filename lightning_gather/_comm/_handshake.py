@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_gather._comm import _headers
@@ -19,15 +18,14 @@ from lightning_gather._errors import (
     name_sources,
     shorten,
 )
-from lightning_gather._tree import count_bytes, fuse, wrap_bytes
+from lightning_gather._tree import count_bytes, read_bytes, wrap_bytes
 
-_CPU = torch.device("cpu")
 _sequence_numbers = itertools.count()
 
 
 class Handshake(NamedTuple):
     metadata: tuple[bytes, ...]  # by rank
-    payloads: list[memoryview]  # by rank, the payload's bytes if they rode in the header
+    payloads: Sequence[memoryview]  # by rank, the payload's bytes if they rode in the header
     sequence_number: int  # identifies this call, alike on every rank
 
 
@@ -51,18 +49,17 @@ def exchange_metadata(
     if failure is not None:
         failure_type, text = describe_failure(failure)
         metadata, payload = text.encode(errors="replace"), ()
-    message = b"\0".join((call.encode(errors="replace"), failure_type.encode(), metadata))
-    messages, payloads, sequence_number = _exchange_headers(comm, call, message, payload)
-    calls, failure_types, by_rank = zip(
-        *(message.split(b"\0", 2) for message in messages), strict=True
-    )
+    opening = b"%b\0%b\0" % (call.encode(errors="replace"), failure_type.encode())
+    messages, payloads, sequence_number = _exchange_headers(comm, call, opening + metadata, payload)
+    by_rank = tuple([each[len(opening) :] for each in messages if each.startswith(opening)])
+    if failure is None and len(by_rank) == len(messages):
+        return Handshake(by_rank, payloads, sequence_number)
     if failure is not None and len(set(messages)) == 1:
         raise failure
+    calls, failure_types, texts = zip(*(each.split(b"\0", 2) for each in messages), strict=True)
     if any(failure_types):
-        raise _peer_failure(comm, calls, failure_types, by_rank) from failure
-    if len(set(calls)) > 1:
-        raise _different_calls(comm, tuple(map(bytes.decode, calls)))
-    return Handshake(by_rank, payloads, sequence_number)
+        raise _peer_failure(comm, calls, failure_types, texts) from failure
+    raise _different_calls(comm, tuple(map(bytes.decode, calls)))
 
 
 def short_name(call: str) -> str:
@@ -71,46 +68,40 @@ def short_name(call: str) -> str:
 
 def _exchange_headers(
     comm: Topology, call: str, message: bytes, payload: Sequence[Tensor]
-) -> tuple[list[bytes], list[memoryview], int]:
+) -> tuple[Sequence[bytes], Sequence[memoryview], int]:
     size = _headers.header_bytes(comm.size)
     rides = 0 < count_bytes(payload) <= _headers.room_for_payload(message, size)
-    riding = fuse(payload, _CPU).numpy().tobytes() if rides else b""
+    riding = b"".join(map(read_bytes, payload)) if rides else b""
     own = _headers.encode_header(next(_sequence_numbers), message, riding, size)
     with communicating(comm, short_name(call)):
         received = memoryview(gather_headers(comm.header_channel, own))
+    starts = range(0, len(received), size)
     try:
-        headers = [
-            _headers.decode_header(received[at : at + size]) for at in range(0, len(received), size)
-        ]
-        bodies = _complete_bodies(comm, call, message, headers)
-        opened = [header.split(body) for header, body in zip(headers, bodies, strict=True)]
+        headers = [_headers.decode_header(received[at : at + size]) for at in starts]
+        if any(header.body is None for header in headers):
+            headers = _complete_bodies(comm, call, message, headers)
+        messages, payloads = zip(*map(_headers.Header.split, headers), strict=True)
     except ValueError as error:
         raise GatherMismatchError(
             f"{short_name(call)}: a rank's header cannot be read: {error}. That rank is in a "
             "collective of another library, or runs another release of lightning_gather."
         ) from None
-    return (
-        [message for message, _ in opened],
-        [payload for _, payload in opened],
-        headers[0].sequence_number,
-    )
+    return messages, payloads, headers[0].sequence_number
 
 
 def _complete_bodies(
     comm: Topology, call: str, message: bytes, headers: list[_headers.Header]
-) -> list[memoryview]:
+) -> list[_headers.Header]:
     """Fetch the messages that were too long for their headers."""
-    bodies = [header.body for header in headers]
     late: list[list[Tensor]] = [[] for _ in headers]
     for rank, header in enumerate(headers):
         if header.body is None:
             body = bytearray(header.message_bytes)
-            bodies[rank], late[rank] = memoryview(body), [wrap_bytes(body)]
-    if any(late):
-        own = [wrap_bytes(bytearray(message))] if late[comm.rank] else []
-        with communicating(comm, short_name(call)):
-            exchange_blocks(comm.header_channel, own, late)
-    return [body for body in bodies if body is not None]
+            headers[rank], late[rank] = header._replace(body=memoryview(body)), [wrap_bytes(body)]
+    own = [wrap_bytes(bytearray(message))] if late[comm.rank] else []
+    with communicating(comm, short_name(call)):
+        exchange_blocks(comm.header_channel, own, late)
+    return headers
 
 
 def _different_calls(comm: Topology, calls: tuple[str, ...]) -> GatherMismatchError:

@@ -24,9 +24,10 @@ class Header(NamedTuple):
     body_checksum: int
     body: memoryview | None  # None while the message has yet to arrive
 
-    def split(self, body: memoryview) -> tuple[bytes, memoryview]:
+    def split(self) -> tuple[bytes, memoryview]:
         """The message and the payload, once they are known to be whole."""
-        if zlib.crc32(body) != self.body_checksum:
+        body = self.body
+        if body is None or zlib.crc32(body) != self.body_checksum:
             raise ValueError("its body is damaged")
         return bytes(body[: self.message_bytes]), body[self.message_bytes :]
 

@@ -4,7 +4,7 @@
 ``_comm`` takes one by one in order to send the data in between.
 """
 
-from lightning_gather._tree._assembly import Assembly, split_by_part
+from lightning_gather._tree._assembly import Assembly, assemble_flat, split_by_part
 from lightning_gather._tree._bytes import (
     ALIGNMENT,
     as_bytes,
@@ -13,6 +13,7 @@ from lightning_gather._tree._bytes import (
     fuse,
     in_chunks,
     is_flat,
+    read_bytes,
     unfuse,
     wrap_bytes,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "array_dtype",
     "as_bytes",
     "as_one",
+    "assemble_flat",
     "block_bytes",
     "build_tree",
     "can_concatenate",
@@ -90,6 +92,7 @@ __all__ = [
     "map_tensors",
     "num_rows",
     "pack",
+    "read_bytes",
     "read_ids",
     "split_by_part",
     "take_rows",

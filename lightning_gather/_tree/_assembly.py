@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gather._tree._bytes import as_bytes, pour
+from lightning_gather._tree._bytes import as_bytes, pour, tensor_from_bytes
 from lightning_gather._tree._leaves import array_bytes, array_dtype, decode_text
 from lightning_gather._tree._plan import Output, Plan, build_tree
 
@@ -47,6 +47,20 @@ class Assembly:
     def finish(self, allow_pickle: bool = False) -> Any:
         pairs = zip(self.plan.outputs, self.buffers, strict=True)
         return build_tree(self.plan.tree, [_finish_leaf(*pair, allow_pickle) for pair in pairs])
+
+
+def assemble_flat(plan: Plan, sources: Sequence[memoryview]) -> Any:
+    """The result of a plan that has ``spans``, from each source's blocks end to end."""
+    assert plan.spans is not None
+    tensors = [
+        tensor_from_bytes(
+            b"".join([sources[source][span] for source, span in spans]),
+            output.leaf.shape,
+            getattr(torch, output.leaf.dtype),
+        )
+        for output, spans in zip(plan.outputs, plan.spans, strict=True)
+    ]
+    return build_tree(plan.tree, tensors)
 
 
 def _allocate_padded(

@@ -4,6 +4,7 @@ A source is a tensor whose elements travel in row-major order. Its sink is a uin
 result with as many bytes, and is flat unless the result is padded or joined along an inner dim.
 """
 
+import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +20,21 @@ def as_bytes(tensor: Tensor) -> Tensor:
         tensor = tensor.resolve_conj().resolve_neg()
     # Not `view(-1)`: a one-element tensor counts as contiguous with any stride.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def read_bytes(tensor: Tensor) -> bytes:
+    """A CPU tensor's elements. By address where possible, as operators dominate a small gather."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr():
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return as_bytes(tensor).numpy().tobytes()
+
+
+def tensor_from_bytes(raw: bytes, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A CPU tensor that owns its memory, which one from ``torch.frombuffer`` does not."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    assert len(raw) == tensor.nbytes and (tensor.data_ptr() or not raw)
+    ctypes.memmove(tensor.data_ptr(), raw, len(raw))
+    return tensor
 
 
 def wrap_bytes(buffer: bytearray) -> Tensor:

@@ -4,6 +4,7 @@ A source is a rank in a gather, or a step or an update in a local join. A plan d
 schemas alone, so every rank makes the same one.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +17,7 @@ from lightning_gather._tree._leaves import NUMBER_DTYPES, Leaf, array_dtype, blo
 from lightning_gather._tree._nodes import Branch, child_paths, unflatten_node
 from lightning_gather._tree._schema import Node, Schema
 
+_SMALL_BYTES = 2**20  # as much as all headers of a gather can hold
 _KIND_NAMES = {
     "array": "a numpy array",
     "column": "a column of plain values",
@@ -56,6 +58,9 @@ class Plan(NamedTuple):
     outputs: list[Output]
     leaves: list[list[Leaf]]  # by source
     nbytes: int  # of all outputs
+    # If the outputs are small, plain CPU tensors made of their parts end to end: for each, where
+    # those parts lie among their sources' bytes.
+    spans: list[list[tuple[int, slice]]] | None
 
 
 class Naming(NamedTuple):
@@ -78,7 +83,8 @@ def make_plan(schemas: Sequence[Schema], layout: Layout, naming: Naming) -> Plan
         block_bytes(leaf) if is_padded else sum(part.nbytes for part in parts)
         for leaf, parts, _, is_padded, _ in planner.outputs
     )
-    return Plan(tree, planner.outputs, planner.leaves, nbytes)
+    spans = _find_spans(planner) if nbytes <= _SMALL_BYTES else None
+    return Plan(tree, planner.outputs, planner.leaves, nbytes, spans)
 
 
 def build_tree(node: Node, values: Sequence[Any]) -> Any:
@@ -262,6 +268,17 @@ class _Planner:
         call, _, noun, numbers, _ = self.naming
         who = contrast(((numbers[source], value) for source, value in held), noun)
         raise GatherMismatchError(f"{call}: {path or 'the data'} {verb} {who}. {hint}".rstrip())
+
+
+def _find_spans(planner: _Planner) -> list[list[tuple[int, slice]]] | None:
+    for leaf, _, dim, is_padded, _ in planner.outputs:
+        if (leaf.kind, leaf.device) != ("tensor", "cpu") or leaf.requires_grad or dim or is_padded:
+            return None
+    starts = [[0, *itertools.accumulate(map(block_bytes, leaves))] for leaves in planner.leaves]
+    return [
+        [(source, slice(*starts[source][at : at + 2])) for source, at, _, _ in output.parts]
+        for output in planner.outputs
+    ]
 
 
 def _holds_numbers(leaf: Leaf) -> bool:

@@ -72,7 +72,7 @@ def damage(frame, used, generator):
 def read(frame):
     decoded = _headers.decode_header(memoryview(frame))
     assert decoded.body is not None, "the rank would allocate for a note that never comes"
-    return decoded.split(decoded.body)
+    return decoded.split()
 
 
 def test_the_decoder_refuses_every_damaged_frame():

@@ -103,18 +103,8 @@ def _serve(pipe):
 def _join(rank, world, backend, store):
     if dist.is_initialized():
         dist.destroy_process_group()
-    if rank < world and backend == "nccl":
-        _take_gpu(rank, world)
     if rank < world and backend is not None:
         dist.init_process_group(backend, store, GROUP_TIMEOUT, world, rank)
-
-
-def _take_gpu(rank, world):
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if world > torch.cuda.device_count():  # NCCL lets ranks share a GPU if they seem to be apart
-        os.environ["NCCL_HOSTID"] = f"rank{rank}"
-        os.environ.update({f"NCCL_{path}_DISABLE": "1" for path in ("P2P", "SHM", "IB")})
-    torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
 # Plain pickle: multiprocessing's own would pass tensors through shared memory.

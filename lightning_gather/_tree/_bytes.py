@@ -32,7 +32,7 @@ def read_bytes(tensor: Tensor) -> bytes:
 def tensor_from_bytes(raw: bytes, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A CPU tensor that owns its memory, which one from ``torch.frombuffer`` does not."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    assert len(raw) == tensor.nbytes and (tensor.data_ptr() or not raw)
+    assert len(raw) == (tensor.nbytes if tensor.data_ptr() else 0)  # a fake tensor has no memory
     ctypes.memmove(tensor.data_ptr(), raw, len(raw))
     return tensor
 

@@ -40,6 +40,7 @@ class GatherOptions(NamedTuple):
     root: str = ""  # what errors call the data
     shape_hint: str = ""  # the end of an error about shapes
     unused: tuple[Tensor, ...] = ()  # empty tensors that get a gradient along with the data
+    mix_devices: bool = False  # as in `Layout`
 
 
 class Planned(NamedTuple):
@@ -75,7 +76,9 @@ def plan_call(
         if sends_data and leaf.device == "cpu" and leaf.has_elements
     ]
     handshake = exchange_metadata(comm, call, metadata, riding)
-    layout = Layout(options.dim, options.concat, options.pad_value, elementwise)
+    layout = Layout(
+        options.dim, options.concat, options.pad_value, elementwise, options.mix_devices
+    )
     naming = Naming(short_name(call), options.root, "rank", comm.ranks, options.shape_hint)
     is_small = sum(map(len, handshake.metadata)) <= _CACHED_METADATA_BYTES
     read = _read_metadata_cached if is_small else _read_metadata

@@ -50,9 +50,9 @@ def fuse(sources: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
-    """Deal the bytes of ``fused`` to ``sinks``, which are on its device."""
+    """Deal the bytes of ``fused`` to ``sinks``."""
     sizes = [sink.nbytes for sink in sinks]
-    if sinks and all(sink.ndim == 1 for sink in sinks):
+    if sinks and all(sink.ndim == 1 and sink.is_cpu == fused.is_cpu for sink in sinks):
         torch.split_with_sizes_copy(fused, sizes, out=list(sinks))  # one kernel on a GPU
         return
     for sink, piece in zip(sinks, fused.split_with_sizes(sizes), strict=True):

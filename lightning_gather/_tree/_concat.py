@@ -26,18 +26,20 @@ def tree_concat(
     shape_hint: str = "",
     pad_value: float | None = None,
     allow_pickle: bool = False,
+    mix_devices: bool = False,
 ) -> Any:
     """What a gather would give if each item came from a rank, detached. None for no items.
 
     Errors call the data ``root`` and an item ``noun``. Tensors on several devices of one type land
-    on the device of the first. The items of a ``Rows`` may be shared with the input.
+    on the device of the first, and with ``mix_devices`` those on the CPU join them.
+    The items of a ``Rows`` may be shared with the input.
     """
     naming = Naming(call, root, noun, range(len(items)), shape_hint)
     try:
         with torch.no_grad():
             return _concat_alike(items, 0) if items else None
     except _NotAlikeError:
-        return _concat_by_plan(items, naming, pad_value, allow_pickle)
+        return _concat_by_plan(items, naming, pad_value, allow_pickle, mix_devices)
 
 
 def holds_tensors(items: Sequence[Any]) -> bool:
@@ -59,13 +61,18 @@ def can_concatenate(tensors: Sequence[Tensor]) -> bool:
 
 
 def _concat_by_plan(
-    items: Sequence[Any], naming: Naming, pad_value: float | None, allow_pickle: bool
+    items: Sequence[Any],
+    naming: Naming,
+    pad_value: float | None,
+    allow_pickle: bool,
+    mix_devices: bool = False,
 ) -> Any:
     packed = [pack(item, naming.root, allow_pickle) for item in items]
-    plan = make_plan([schema for schema, _ in packed], Layout(pad_value=pad_value), naming)
+    layout = Layout(pad_value=pad_value, mix_devices=mix_devices)
+    plan = make_plan([schema for schema, _ in packed], layout, naming)
 
     def device_of(output: Output) -> torch.device:
-        first = output.parts[0]
+        first = next(part for part in output.parts if part.leaf.device == output.leaf.device)
         return packed[first.source][1][first.position].device
 
     assembly = Assembly(plan, device_of, pad_value)

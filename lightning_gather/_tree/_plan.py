@@ -41,6 +41,7 @@ class Layout(NamedTuple):
     concat: bool = True  # or else each source keeps an entry of its own
     pad_value: float | None = None  # with one, the other dimensions may differ too
     elementwise: bool = False  # for a reduction: all shapes are equal, and nothing is joined
+    mix_devices: bool = False  # parts on the CPU may join parts on an accelerator, and land there
 
 
 class Output(NamedTuple):
@@ -104,7 +105,7 @@ def _can_have_gradient(leaf: Leaf) -> bool:
 class _Planner:
     def __init__(self, leaves: list[list[Leaf]], layout: Layout, naming: Naming) -> None:
         self.leaves, self.naming = leaves, naming
-        self.dim, self.concat, self.pad_value, self.elementwise = layout
+        self.dim, self.concat, self.pad_value, self.elementwise, self.mix_devices = layout
         self.outputs: list[Output] = []
         self._adopted: dict[tuple[int, int], Leaf] = {}
 
@@ -160,7 +161,11 @@ class _Planner:
         leaf = parts[0].leaf
         if leaf.kind in ("tensor", "array"):
             require_equal("has dtype", _dtype_family)
-            require_equal("is on device", lambda leaf: leaf.device)
+            placed = [(part.source, part.leaf.device) for part in parts]
+            if self.mix_devices:
+                placed = [each for each in placed if each[1] != "cpu"] or placed
+                leaf = leaf._replace(device=placed[0][1])
+            self._require_equal(path, "is on device", placed)
         if any(part.leaf.requires_grad for part in every) and _can_have_gradient(leaf):
             leaf = leaf._replace(requires_grad=True)
         if not self.concat:

@@ -3,6 +3,7 @@ import copy
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 import torchmetrics as tm
 from torch.utils.data import DataLoader
 
@@ -127,6 +128,20 @@ def check_items_from_two_devices():
 
 def test_items_from_the_cpu_join_those_from_the_device(devices):
     devices.run(check_items_from_two_devices, setup="single")
+
+
+def join_ranks_on_two_devices(rows):
+    metric, ids = Kept().to(own_device()), torch.ones(rows, dtype=torch.int64)
+    metric.update(on_device(torch.zeros(rows, 1)), on_device(ids) if dist.get_rank() else ids)
+    with metric.sync_context():
+        assert metric.ids.device == own_device()
+        return metric.ids.sum().item() / dist.get_world_size()
+
+
+@pytest.mark.parametrize("setup", ["side", "alone", "gloo"])
+def test_one_ranks_items_from_the_cpu_join_anothers_from_the_device(simulated, setup):
+    for rows in (2, 400_000):  # in the header, and after it
+        assert simulated.run(join_ranks_on_two_devices, rows, setup=setup) == [rows] * 2
 
 
 class LogsKept(L.LightningModule):

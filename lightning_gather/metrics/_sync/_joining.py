@@ -23,7 +23,10 @@ from lightning_gather.metrics._sync._reductions import (
 )
 
 _ORDINARY = "(ordinary states)"  # no attribute has this name
-_SHAPE_HINT = "; wrap samples of different sizes in Rows"
+_JOIN_OPTIONS: dict[str, Any] = {
+    "shape_hint": "; wrap samples of different sizes in Rows",
+    "mix_devices": True,  # `self.log` moves the items so far to the device, and not the later ones
+}
 
 
 class LocalStates(NamedTuple):
@@ -70,7 +73,7 @@ def join_metrics(
             with torch.no_grad():
                 data[_ORDINARY] = Rows([pack_states(own_metas, own, paths)])
     if comm.size > 1:
-        data = comm.all_gather(call, data, shape_hint=_SHAPE_HINT)
+        data = comm.all_gather(call, data, **_JOIN_OPTIONS)
     # This rank's own states keep their graph, as they do in torchmetrics.
     opened = [
         (own_metas, own) if rank == comm.rank else _unpack(data[_ORDINARY][rank])
@@ -105,7 +108,7 @@ def _join_updates(call: str, metrics: Sequence[LocalStates]) -> dict[str, Any]:
     """Each gather state by its path, as if its items had come from ranks. None without items."""
     states = {each.path + name: items for each in metrics for name, items in each.gathered.items()}
     return {
-        path: tree_concat(items, call=call, root=path, noun="update", shape_hint=_SHAPE_HINT)
+        path: tree_concat(items, call=call, root=path, noun="update", **_JOIN_OPTIONS)
         for path, items in states.items()
     }
 

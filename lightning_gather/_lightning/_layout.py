@@ -76,7 +76,7 @@ def find_layout(loader: object) -> Layout | None:
 def unwrapped_batches(loader: DataLoader[Any]) -> Any:
     """For prediction, Lightning wraps the batch sampler to record its indices."""
     batches = loader.batch_sampler
-    while hasattr(batches, "seen_batch_indices"):
+    while type(batches).__name__ == "_IndexBatchSamplerWrapper":  # it has no mark until it is read
         require(batches, "_batch_sampler")
         batches = vars(batches)["_batch_sampler"]
     return batches

@@ -22,6 +22,7 @@ from lightning_gather._comm._operators import gather_stacks
 from lightning_gather._comm._planning import GatherOptions as Options
 from lightning_gather._comm._planning import check_layout_options
 from lightning_gather._comm._step import StepState, current_step, use_step
+from lightning_gather._comm._watching import DirectCall, watch_collectives
 
 
 def exchange(comm: CommContext, call: str, produce: Callable[[], Any], options: Options) -> Any:
@@ -36,6 +37,7 @@ def exchange(comm: CommContext, call: str, produce: Callable[[], Any], options: 
 __all__ = [
     "LOCAL",
     "CommContext",
+    "DirectCall",
     "Options",
     "StepState",
     "check_layout_options",
@@ -52,5 +54,6 @@ __all__ = [
     "short_name",
     "use_context",
     "use_step",
+    "watch_collectives",
     "world_device",
 ]

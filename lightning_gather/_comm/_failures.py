@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lightning_gather._comm._channels import Topology
+from lightning_gather._comm._watching import reported, watches
 
 # By group, why this rank left an exchange that its peers may still be waiting in.
 _abandoned: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -32,6 +33,8 @@ class peers_waiting:
 class communicating(peers_waiting):
     """Around an exchange: name the call in a failure of the backend."""
 
+    _report: reported | None = None
+
     def __enter__(self) -> None:
         if _abandoned and self._comm.size > 1 and self._comm.header_channel.group in _abandoned:
             cause = _abandoned[self._comm.header_channel.group]
@@ -39,8 +42,13 @@ class communicating(peers_waiting):
                 f"{self._call}: this rank failed halfway through {cause}, so it is out of step "
                 "with the others, and their process group cannot be used again."
             )
+        if watches and self._comm.size > 1:
+            self._report = reported()
+            self._report.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._report is not None:
+            self._report.__exit__()
         super().__exit__(kind, error, traceback)
         if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
             raise RuntimeError(

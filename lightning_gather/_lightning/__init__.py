@@ -14,6 +14,7 @@ from lightning_gather._lightning._layout import (
 from lightning_gather._lightning._loaders import (
     combining_mode,
     evaluation_loaders_changed,
+    global_batches_kept,
     own_draw,
     running_loaders,
     with_batch_sampler,
@@ -24,7 +25,14 @@ from lightning_gather._lightning._loops import (
     group_timeout,
     keeps_predictions,
 )
-from lightning_gather._lightning._names import check_names, overridden, require
+from lightning_gather._lightning._names import check_names, overridden, preceded, require
+from lightning_gather._lightning._results import (
+    LogEntry,
+    LogOptions,
+    LoopResults,
+    before_logs_are_read,
+    loop_results,
+)
 from lightning_gather._lightning._samplers import (
     is_plain_batching,
     is_striding,
@@ -34,19 +42,26 @@ from lightning_gather._lightning._samplers import (
 __all__ = [
     "FetchedBatch",
     "Layout",
+    "LogEntry",
+    "LogOptions",
+    "LoopResults",
     "RunningLoop",
+    "before_logs_are_read",
     "check_names",
     "combining_mode",
     "cut",
     "empty_ranks_kept_in_step",
     "evaluation_loaders_changed",
     "find_layout",
+    "global_batches_kept",
     "group_timeout",
     "is_plain_batching",
     "is_striding",
     "keeps_predictions",
+    "loop_results",
     "overridden",
     "own_draw",
+    "preceded",
     "require",
     "running_loaders",
     "strided_layout",

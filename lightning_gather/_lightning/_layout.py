@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch.overrides import distributed
 from torch.utils.data import DataLoader
 
 from lightning_gather._comm import get_context
 from lightning_gather._lightning._names import require
 from lightning_gather._lightning._samplers import is_plain_batching, is_striding
 from lightning_gather.samplers import GlobalBatchSampler
+
+_INDEX_WRAPPER = "_IndexBatchSamplerWrapper"
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,9 @@ def find_layout(loader: object) -> Layout | None:
 def unwrapped_batches(loader: DataLoader[Any]) -> Any:
     """For prediction, Lightning wraps the batch sampler to record its indices."""
     batches = loader.batch_sampler
-    while type(batches).__name__ == "_IndexBatchSamplerWrapper":  # it has no mark until it is read
+    # By name, since pytorch_lightning has a copy of the class.
+    require(distributed, _INDEX_WRAPPER)
+    while type(batches).__name__ == _INDEX_WRAPPER:
         require(batches, "_batch_sampler")
         batches = vars(batches)["_batch_sampler"]
     return batches

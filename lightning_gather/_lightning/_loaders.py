@@ -9,11 +9,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lightning_gather._lightning._layout import unwrapped_batches
 from lightning_gather._lightning._names import overridden, require, uses
 from lightning_gather._lightning._samplers import wrapped_sampler
+from lightning_gather.samplers import FilledBatchSampler, GlobalBatchSampler
 
 uses(
     "_active_loop",
@@ -54,6 +61,29 @@ def evaluation_loaders_changed(
             return change(prepare(dataloader, shuffle=shuffle, mode=mode), mode.value)
 
     with overridden(connector, "_prepare_dataloader", prepare_and_change):
+        yield
+
+
+@contextlib.contextmanager
+def global_batches_kept(trainer: Trainer) -> Iterator[None]:
+    """Let an evaluation loader with a ``GlobalBatchSampler`` pass with no sampler injected."""
+    connector: Any = trainer._data_connector
+    prepare = connector._prepare_dataloader
+
+    def prepare_or_keep(dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        batches = unwrapped_batches(dataloader) if isinstance(dataloader, DataLoader) else None
+        if mode.value == "train" or not isinstance(batches, GlobalBatchSampler):
+            return prepare(dataloader, shuffle=shuffle, mode=mode)
+        filled: Any = FilledBatchSampler(batches)
+        if mode.value == "predict" and batches is dataloader.batch_sampler:
+            # Have Lightning wrap a plain batch sampler to record indices, and then put ours in.
+            plain = DataLoader(range(1), sampler=DistributedSampler(range(1), 1, 0))  # type: ignore[arg-type, var-annotated]
+            filled = type(prepare(plain, shuffle=False, mode=mode).batch_sampler)(filled)
+        kept = with_batch_sampler(dataloader, filled)
+        kept.in_order = True  # a stand-in is known by its place
+        return kept
+
+    with overridden(connector, "_prepare_dataloader", prepare_or_keep):
         yield
 
 

@@ -4,17 +4,22 @@ Nothing here tests for a class of Lightning, since ``pytorch_lightning`` has its
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_gather._lightning._names import overridden, uses
+from lightning_gather._lightning._loaders import combining_mode, running_loaders
+from lightning_gather._lightning._names import overridden, require, uses
 
 uses(
     "test_loop._data_fetcher",
-    "test_loop._results.update_metrics",
+    "test_loop._evaluation_step",
+    "_logger_connector.on_batch_start",
+    "predict_loop._predict_step",
     "predict_loop._data_fetcher",
     "predict_loop._predictions",
 )
@@ -38,37 +43,54 @@ class RunningLoop:
     """The validation, test or prediction loop that is about to take its first step."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._loop = cast(Any, trainer._active_loop)
-        combined = self._loop._combined_loader
-        self.loaders: list[Any] = combined.flattened
-        self.combines_loaders = combined._mode != "sequential" and len(self.loaders) > 1
-        self.step_fetches = type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+        self._trainer, self._loop = trainer, cast(Any, trainer._active_loop)
+        self.stage = "predict" if trainer.predicting else "test" if trainer.testing else "validate"
+        self.loaders: list[Any] = self._loop._combined_loader.flattened
+        self.limits = [steps for _, steps in running_loaders(trainer)]  # by dataloader_idx
+        # None unless a step gets the batches of several loaders.
+        self.combining_mode = (
+            combining_mode(trainer) if len(self.limits) < len(self.loaders) else None
+        )
+        step_name = "validation_step" if self.stage == "validate" else f"{self.stage}_step"
+        step = getattr(trainer.lightning_module, step_name)
+        self.step_fetches = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
-    def steps(self) -> Iterator[FetchedBatch]:
-        return (FetchedBatch(*fetched) for fetched in _remainder(self._loop._data_fetcher))
-
-    def take_steps_from(self, steps: Iterator[FetchedBatch]) -> None:
-        """The loop asks for a step only once the one before is over, with all of its hooks."""
-        self._loop._data_fetcher = _Fetcher(self._loop._data_fetcher, steps)
+    def batches(self) -> Iterator[FetchedBatch]:
+        return (FetchedBatch(*fetched) for fetched in _remainder(self._fetcher))
 
     @contextlib.contextmanager
-    def logs_dropped(self) -> Iterator[None]:
-        """``self.log`` registers its key and joins any collective, but accumulates nothing."""
-        results = self._loop._results
-        update = results.update_metrics
+    def led_by(
+        self,
+        batches: Iterator[FetchedBatch],
+        run_step: Callable[[Callable[[], None], int, int], None],
+    ) -> Iterator[None]:
+        """Feed the loop ``batches``, and pass each step with its two indices to ``run_step``."""
+        self._fetcher = self._loop._data_fetcher
+        self._loop._data_fetcher = _Fetcher(self._fetcher, batches)
+        name = "_predict_step" if self.stage == "predict" else "_evaluation_step"
+        step = getattr(self._loop, name)
 
-        def update_and_take_back(key: str, value: Any, batch_size: int) -> None:
-            entry = results[key]
-            earlier = entry.metric_state  # the update replaces these tensors
-            update(key, value, batch_size)
-            if not entry.meta.sync.should and earlier.get("cumulated_batch_size") == 0:
-                return  # this rank's own mean of nothing would be NaN, which stops training early
-            for name, state in earlier.items():
-                # The logged value sets the dtype, which must be that of the other ranks.
-                setattr(entry, name, state.to(getattr(entry, name)))
+        def run(batch: Any, batch_idx: int, dataloader_idx: int, *args: Any) -> None:
+            run_step(
+                lambda: step(batch, batch_idx, dataloader_idx, *args), batch_idx, dataloader_idx
+            )
 
-        with overridden(results, "update_metrics", update_and_take_back):
+        with overridden(self._loop, name, run):
             yield
+
+    def skip_step(self, dataloader_idx: int) -> None:
+        """In place of a step, tell Lightning which loader's logged values it is to collect next."""
+        if self.stage != "predict":
+            index = dataloader_idx if len(self.limits) > 1 else None
+            self._trainer._logger_connector.on_batch_start(None, index)
+
+    def sync_buffers(self) -> None:
+        """Do now the broadcast that DDP would make in its next forward pass, if any."""
+        model = self._trainer.strategy.model
+        if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
+            require(model, "_sync_buffers")
+            model._sync_buffers()
+            model.require_forward_param_sync = False
 
     @contextlib.contextmanager
     def predictions_dropped(self) -> Iterator[None]:

@@ -4,7 +4,8 @@ Without the check, a rename in Lightning would switch exactness off and give no 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 _TESTED = "Lightning 2.4 to 2.6 and torchmetrics 1.6 to 1.9"
 _paths: set[str] = set()
@@ -49,3 +50,17 @@ def overridden(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del own[name]
         own.update(earlier)
+
+
+def preceded(
+    owner: object, name: str, before: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which ``before`` runs ahead of each call of the method ``owner.name``."""
+    require(owner, name)
+    method = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before()
+        return method(*args, **kwargs)
+
+    return overridden(owner, name, call)

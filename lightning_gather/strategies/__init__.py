@@ -1,4 +1,4 @@
-"""Strategies that route the collectives and make evaluation exact."""
+"""Strategies under which any number of ranks gives the results of one device."""
 
 from lightning_gather.strategies._ddp import GatherDDPStrategy
 from lightning_gather.strategies._mixin import GatherStrategyMixin

@@ -19,6 +19,6 @@ class GatherDDPStrategy(GatherStrategyMixin, DDPStrategy):  # type: ignore[misc]
 StrategyRegistry.register(
     "ddp_gather",
     GatherDDPStrategy,
-    description="DDP with routed gathers and exact evaluation",
+    description="DDP with checked collectives and exact evaluation",
     override=True,
 )

@@ -1,36 +1,81 @@
-"""Finds the metrics that a run updates, and takes a step's updates back."""
+"""Finds and fuses the metrics that a run updates, and takes a step's updates back."""
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn import Module
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
-from lightning_gather.metrics import JointSync
-
-
-def find_metrics(trainer: Trainer) -> list[Metric]:
-    found = (module for root in metric_owners(trainer) for module in root.modules())
-    return list({id(metric): metric for metric in found if isinstance(metric, Metric)}.values())
+from lightning_gather._lightning import require
+from lightning_gather.metrics import fuse_sync, has_joint_sync
+from lightning_gather.strategies._attributes import walk_attributes
 
 
-def metric_owners(trainer: Trainer) -> list[Module]:
-    """The LightningModule, and what it or a callback holds without registering it as a child."""
+def find_metrics(trainer: Trainer, *, fuse: bool = False) -> list[Metric]:
+    return list(name_metrics(trainer, fuse=fuse).values())
+
+
+def name_metrics(trainer: Trainer, *, fuse: bool) -> dict[str, Metric]:
+    """Every metric that the module or a callback leads to, once, by its path."""
     holders = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
-    values = (value for holder in holders for value in vars(holder).values())
-    held = (item for value in values for item in _items(value))
-    return [trainer.lightning_module, *(x for x in held if isinstance(x, Module))]
+    found: dict[int, tuple[str, Metric]] = {}
+    for path, value in walk_attributes(trainer, holders):
+        if issubclass(type(value), Metric | MetricCollection):
+            if fuse:
+                fuse_for_trainer(value)
+            for name, member in value.named_modules(prefix=".".join(map(str, path))):
+                if isinstance(member, Metric):
+                    found.setdefault(id(member), (name, member))
+    named: dict[str, Metric] = {}
+    for name, metric in found.values():  # two callbacks may be of one class
+        named[name if name not in named else f"{name}#{len(named)}"] = metric
+    return named
 
 
-def _items(value: object) -> Iterable[object]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list | tuple) else [value]
+def fuse_for_trainer(owner: Module) -> None:
+    fuse_sync(owner, keep_cache=True)  # existing code reads a result again on rank 0 alone
+
+
+@contextlib.contextmanager
+def fused_at_first_sync() -> Iterator[None]:
+    """Fuse a metric that no search has found, such as a hook's local one, as it starts to sync."""
+    stock: Any = Metric.sync_context
+
+    def fuse_and_sync(metric: Metric, *args: Any, **kwargs: Any) -> Any:
+        kind = type(metric)
+        if kwargs.get("should_sync", True):
+            fuse_for_trainer(metric)
+        method = stock if type(metric) is kind else type(metric).sync_context
+        return method(metric, *args, **kwargs)
+
+    Metric.sync_context = fuse_and_sync  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Metric.sync_context = stock  # type: ignore[method-assign]
+
+
+def has_cached_result(metric: Metric) -> bool:
+    """Then its ``compute`` does not communicate, so all ranks must answer alike."""
+    require(metric, "_computed")
+    return metric._computed is not None
+
+
+def drop_cached_result(metric: Metric) -> None:
+    if has_cached_result(metric):
+        metric._computed = None
+
+
+def needs_equal_updates(metric: Metric, has_updates: bool) -> bool:
+    """torchmetrics' own sync fails on lists of unequal length, and on states never shaped."""
+    states = metric.metric_state.values()
+    is_fragile = any(isinstance(state, list) or not has_updates for state in states)
+    return is_fragile and metric.sync_on_compute and not has_joint_sync(metric)
 
 
 @contextlib.contextmanager
@@ -39,7 +84,7 @@ def updates_dropped(metrics: Sequence[Metric]) -> Iterator[None]:
     snapshots = _take_snapshots(metrics)
     yield
     for metric, snapshot in zip(metrics, snapshots, strict=True):
-        if not isinstance(metric, JointSync) or metric.dist_sync_fn is not None:
+        if not has_joint_sync(metric):
             _add_hollow_items(metric, snapshot)
         for name, value in snapshot.items():
             setattr(metric, name, value)

@@ -1,4 +1,4 @@
-"""The mixin that gives any parallel strategy routed gathers and exact evaluation."""
+"""The mixin that gives any parallel strategy checked collectives and one device's results."""
 
 import contextlib
 import warnings
@@ -11,11 +11,11 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from lightning_gather._comm import LOCAL, current_step, get_context, make_context, use_context
-from lightning_gather._lightning import check_names, group_timeout, overridden
+from lightning_gather._lightning import check_names, global_batches_kept, group_timeout
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.metrics import fuse_sync
 from lightning_gather.strategies._evaluation import ExactEvaluation, add_advice
-from lightning_gather.strategies._metrics import metric_owners
+from lightning_gather.strategies._logs import LogsByName, add_logging_advice
+from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
 from lightning_gather.strategies._sharded_models import ShardedModelMixin
 from lightning_gather.strategies._stacking import gather_and_stack
 
@@ -44,6 +44,7 @@ class GatherStrategyMixin(ShardedModelMixin):
     # For pickles from before these options.
     exact_train = sync_logs = False
     side_group = True
+    _logs: LogsByName | None = None
 
     def __init__(
         self,
@@ -89,13 +90,17 @@ class GatherStrategyMixin(ShardedModelMixin):
 
     def setup(self, trainer: Trainer) -> None:
         check_names(trainer)
-        self._fuse(*metric_owners(trainer))
+        self._fuse_all_metrics()
+        if self.fuse_metrics:
+            self._installed.enter_context(fused_at_first_sync())
+        self._installed.enter_context(global_batches_kept(trainer))
         comm = get_context()
         if self.exact_eval and comm.size > 1:
-            self._evaluation = ExactEvaluation(trainer, comm, self._warn)
+            self._evaluation = ExactEvaluation(trainer, comm, self.fuse_metrics, self._warn)
             self._installed.enter_context(self._evaluation.installed())
-        if (progress_bar := trainer.progress_bar_callback) is not None:
-            self._sync_logs_before(progress_bar)
+        if trainer.world_size > 1:
+            self._logs = LogsByName(trainer, comm, self.sync_logs)
+            self._installed.enter_context(self._logs.installed())
         super().setup(trainer)
 
     def setup_module(self, module: Module) -> Any:
@@ -110,7 +115,13 @@ class GatherStrategyMixin(ShardedModelMixin):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._fuse_late_metrics()
+        self._fuse_all_metrics()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        if self._logs is not None:
+            self._logs.end_training_step()
+        return output
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
@@ -127,6 +138,7 @@ class GatherStrategyMixin(ShardedModelMixin):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         add_advice(exception)
+        add_logging_advice(exception)
 
     def teardown(self) -> None:
         try:
@@ -159,43 +171,33 @@ class GatherStrategyMixin(ShardedModelMixin):
             if group is None:
                 group = self._data_parallel_group  # or a sum would count each replica
                 if self._evaluation is not None:
-                    self._evaluation.announce("self.log(on_step=True, sync_dist=True)")
+                    self._evaluation.announce("strategy.reduce")
         return super().reduce(tensor, group, reduce_op)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Register nothing: the inherited method would claim the host's names a second time."""
 
-    def _fuse(self, *owners: Module) -> None:
-        for owner in owners if self.fuse_metrics else ():
-            fuse_sync(owner, keep_cache=True)  # existing code reads a result again on rank 0 alone
+    def _fuse(self, owner: Module) -> None:
+        if self.fuse_metrics:
+            fuse_for_trainer(owner)
 
-    def _fuse_late_metrics(self) -> None:
-        """Those that hooks have made since ``setup``."""
+    def _fuse_all_metrics(self) -> None:
         assert self.lightning_module is not None
-        self._fuse(*metric_owners(self.lightning_module.trainer))
-
-    def _sync_logs_before(self, progress_bar: Any) -> None:
-        """The bar syncs logged values on rank 0 alone, which a later collective would run into."""
-        show = progress_bar.on_train_epoch_end
-
-        def sync_and_show(trainer: Trainer, pl_module: Any) -> None:
-            _ = trainer.callback_metrics
-            show(trainer, pl_module)
-
-        self._installed.enter_context(overridden(progress_bar, "on_train_epoch_end", sync_and_show))
+        if self.fuse_metrics:
+            find_metrics(self.lightning_module.trainer, fuse=True)
 
     def _start_loop(self) -> None:
-        self._fuse_late_metrics()
+        self._fuse_all_metrics()
         if self._evaluation is not None:
             self._evaluation.start_loop()
 
-    def _warn(self, text: str) -> None:
-        """Once for each text, over all runs of the Trainer."""
-        if text not in self._warned:
-            self._warned.add(text)
+    def _warn(self, text: str, topic: str | None = None) -> None:
+        """Once for each topic, or else text, over all runs of the Trainer."""
+        if (topic or text) not in self._warned:
+            self._warned.add(topic or text)
             warnings.warn(f"{type(self).__name__} {text}.", stacklevel=1)
 
     def _uninstall(self) -> None:
-        self._evaluation = self._data_parallel_group = None
+        self._evaluation = self._logs = self._data_parallel_group = None
         self._installed.close()

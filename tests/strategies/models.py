@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryRecall
 
+from lightning_gather._comm import current_step
 from lightning_gather.strategies import GatherStrategyMixin
 from tests.trainers import make_trainer, sharding_warnings
 
@@ -35,7 +36,7 @@ class Judging:
         self.steps = 0
 
     def test_step(self, batch, batch_idx, dataloader_idx=0):
-        self.steps += 1
+        self.steps += not current_step().is_stand_in
         batch = torch.atleast_1d(torch.as_tensor(batch))
         self.layer(batch[:, None].float())
         if dataloader_idx == 0:
@@ -62,7 +63,7 @@ class Judging:
         self.on_test_epoch_end()
 
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
-        self.steps += 1
+        self.steps += not current_step().is_stand_in
         return batch
 
     def training_step(self, batch):
@@ -103,7 +104,7 @@ def stream(*split):
 
 
 def evaluate(loaders, stage="test", strategy="ours", model=Judge, **options):
-    """What a run logs, the samples that its metrics saw, its steps and its warnings."""
+    """What a run logs, the samples that its metrics saw, its real steps and its warnings."""
     model = model()
     with sharding_warnings() as warned:
         trainer = make_trainer(strategy, **options)

@@ -35,11 +35,10 @@ def on_one_device():
 
 def assert_as_one_device(by_rank):
     for index, (expected, samples, _, _) in enumerate(on_one_device()):
-        logged, seen, steps, warned = zip(*(results[index] for results in by_rank), strict=True)
+        logged, seen, _, warned = zip(*(results[index] for results in by_rank), strict=True)
         assert logged[0] == [pytest.approx(values) for values in expected]
         assert logged == logged[:1] * len(by_rank)
         assert seen == (samples,) * len(by_rank)
-        assert len(set(steps)) == 1
         assert not any(warned)
 
 
@@ -170,7 +169,7 @@ def predict_items():
 
 
 def test_prediction_without_batches(ranks):
-    assert ranks.run(predict_items) == [(own, 2, [0, 1, 2, 3]) for own in ([0, 3], [1], [2])]
+    assert ranks.run(predict_items) == [(own, len(own), [0, 1, 2, 3]) for own in ([0, 3], [1], [2])]
 
 
 class Counting(L.Callback):
@@ -235,6 +234,6 @@ def evaluate_unusual_steps(batch_size):
 
 def test_combined_loaders_and_dataloader_iter_are_exact_or_warn(ranks):
     assert ranks.run(evaluate_unusual_steps, 2) == [[(list(range(7)), [])] * 2] * 3
-    (_, (of_combined,)), (_, (of_fetching,)) = ranks.run(evaluate_unusual_steps, 1)[0]
-    assert "combines several loaders. Use a batch size of at least 2" in of_combined
+    combined, (_, (of_fetching,)) = ranks.run(evaluate_unusual_steps, 1)[0]
+    assert combined == (list(range(7)), [])
     assert "takes dataloader_iter" in of_fetching

@@ -19,7 +19,7 @@ from tests.strategies.models import Judge
 from tests.trainers import make_trainer
 
 
-class RouteProbe(Judge):
+class ContextProbe(Judge):
     def test_step(self, batch, batch_idx, dataloader_idx=0):
         group = get_context().header_channel.group
         assert group is not dist.group.WORLD
@@ -31,7 +31,7 @@ class RouteProbe(Judge):
 
 
 def run_repeatedly():
-    groups, model = dist.get_pg_count(), RouteProbe()
+    groups, model = dist.get_pg_count(), ContextProbe()
     live = len(dist.distributed_c10d._world.pg_map)
     trainer = make_trainer(
         GatherDDPStrategy(timeout=timedelta(seconds=17)), enable_progress_bar=True

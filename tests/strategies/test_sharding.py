@@ -6,7 +6,11 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 
 from lightning_gather._lightning import find_layout
-from lightning_gather.strategies._evaluation._sharding import count_real_steps, shard_exactly
+from lightning_gather.strategies._evaluation._sharding import shard_exactly
+
+
+def count_real_steps(loader):
+    return sum(not find_layout(loader).is_padding(step) for step in range(len(loader)))
 
 
 def shards(size, world, batch_size, shuffle=False, **options):

@@ -1,0 +1,113 @@
+"""Walks what the module and the callbacks hold, through any containers and helper objects."""
+
+import collections
+import functools
+import itertools
+import logging
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric, MetricCollection
+
+from lightning_gather._torch_internals import is_sharded
+
+Path = tuple[Any, ...]  # the holder's class name, and then attribute names, keys and indices
+
+# An attribute is searched breadth first, and taken for data after so many values with no metric.
+_PATIENCE = 2000
+_ITEMS_PER_TURN = 8  # so that a long list does not keep the search from going deeper beside it
+_FRAMEWORK_NAMES = frozenset(vars(LightningModule()))
+_SEQUENCES = list, tuple, collections.deque
+CONTAINERS = dict, set, frozenset, *_SEQUENCES
+_LEAVES = (
+    *(str, bytes, int, float, types.NoneType, Tensor, np.ndarray, np.generic, Metric),
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
+    *(MetricCollection, Dataset, DataLoader, Optimizer),
+)
+
+
+def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tuple[Path, Any]]:
+    """Each value that ``holders`` lead to, with a path. It does not look inside metrics."""
+    holders = list(holders)
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    outside = trainer, trainer.strategy, *trainer.loggers, *callbacks, *holders
+    seen = {id(each) for each in outside}
+    waiting = collections.deque(((type(each).__name__,), each) for each in holders)
+    while waiting:
+        start, holder = waiting.popleft()
+        for name, value in _attributes(holder):
+            turns = collections.deque([(start, iter([(name, value)]))])
+            patience = _PATIENCE
+            while turns and patience > 0:
+                parent, items = turns.popleft()
+                taken = list(itertools.islice(items, _ITEMS_PER_TURN))
+                patience -= len(taken)
+                for key, item in taken:
+                    kind, path = type(item), (*parent, key)
+                    yield path, item
+                    if _is_leaf(kind):
+                        if issubclass(kind, Metric | MetricCollection):
+                            patience = _PATIENCE
+                    elif id(item) not in seen:
+                        seen.add(id(item))
+                        if issubclass(kind, Module):
+                            waiting.append((path, item))
+                            patience = _PATIENCE
+                        elif issubclass(kind, CONTAINERS):
+                            turns.append((path, _items(item)))
+                        else:  # all at once: an object has few attributes, and any may matter
+                            turns.extend((path, iter([each])) for each in _attributes(item))
+                if len(taken) == _ITEMS_PER_TURN:
+                    turns.append((parent, items))
+
+
+@functools.lru_cache(1024)
+def _is_leaf(kind: type) -> bool:
+    return issubclass(kind, _LEAVES)
+
+
+def _attributes(owner: object) -> list[tuple[str, Any]]:
+    """Without running any code of the owner's class."""
+    kind = type(owner)
+    own = dict(object.__getattribute__(owner, "__dict__")) if kind.__dictoffset__ else {}
+    for slot in _slots(kind):
+        try:
+            own[slot.__name__] = slot.__get__(owner)
+        except AttributeError:  # it was never set
+            continue
+    if not issubclass(kind, Module):
+        return list(own.items())
+    registered = [*own["_modules"].items(), *own["_buffers"].items()]
+    if is_sharded(owner) and not hasattr(kind, "trainer"):  # type: ignore[arg-type]
+        return registered  # the rest is FSDP's bookkeeping
+    plain = [(name, own[name]) for name in own if name not in _FRAMEWORK_NAMES]
+    return registered + [(name, value) for name, value in plain if not name.startswith("__")]
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (x for cls in kind.__mro__ if "__slots__" in vars(cls) for x in vars(cls).values())
+    return [each for each in members if isinstance(each, types.MemberDescriptorType)]
+
+
+def _items(container: Any) -> Iterator[tuple[Any, Any]]:
+    """The last few come first, as what was added to a large container is likely to be there."""
+    items: Any = dict.items(container) if isinstance(container, dict) else container
+    is_large = len(items) > _PATIENCE // 4 and not isinstance(items, set | frozenset)
+    last = list(itertools.islice(reversed(items), _ITEMS_PER_TURN)) if is_large else []
+    if isinstance(container, dict):
+        yield from last
+    else:
+        yield from zip(itertools.count(len(items) - 1, -1), last, strict=False)
+    for start in range(0, len(items) - len(last), _PATIENCE):
+        # A copy, in case another thread changes the container.
+        stop = min(start + _PATIENCE, len(items) - len(last))
+        part = list(itertools.islice(items, start, stop))
+        yield from part if isinstance(container, dict) else enumerate(part, start)

@@ -38,8 +38,10 @@ from lightning_gather._lightning._samplers import (
     is_striding,
     wrapped_sampler,
 )
+from lightning_gather._lightning._skipping import DrawnLoader, first_batches_skipped
 
 __all__ = [
+    "DrawnLoader",
     "FetchedBatch",
     "Layout",
     "LogEntry",
@@ -53,6 +55,7 @@ __all__ = [
     "empty_ranks_kept_in_step",
     "evaluation_loaders_changed",
     "find_layout",
+    "first_batches_skipped",
     "global_batches_kept",
     "group_timeout",
     "is_plain_batching",

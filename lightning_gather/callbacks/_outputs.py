@@ -1,5 +1,6 @@
 """The callback that gathers what the steps return."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +8,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_gather._comm import CommContext
-from lightning_gather.callbacks._collecting._callback import CollectingCallback
-from lightning_gather.callbacks._collecting._collector import Selection
-from lightning_gather.callbacks._collecting._in_memory import (
-    SHAPE_HINT,
-    MemoryCollector,
-    put_in_order,
-)
+from lightning_gather.callbacks._collecting import CollectingCallback, MemoryCollector, Selection
 
 _STAGES = ["train", "validate", "test", "predict"]
-_STAGED_BYTES = 2**26
 
 
 class GatherOutputs(CollectingCallback[MemoryCollector]):
@@ -33,7 +27,13 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
         id_key: An entry with an id for each sample. The outputs are then sorted by it, with the
             first row of each id, whatever the loader.
         dst: The one global rank that gets the outputs, the others getting None. By default, all.
+        pad_value: Join tensors and arrays whose other dimensions differ between batches, such as
+            generated tokens, by padding them at the end with this value.
+        allow_pickle: Let objects of any other class travel as pickles.
     """
+
+    pad_value: float | None = None  # for a pickle of the first release
+    allow_pickle = False
 
     def __init__(
         self,
@@ -42,11 +42,15 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
         keys: str | Sequence[str] | None = None,
         id_key: str | None = None,
         dst: int | None = None,
+        pad_value: float | None = None,
+        allow_pickle: bool = False,
     ) -> None:
         super().__init__((stages,) if isinstance(stages, str) else stages, keys, id_key)
         if not self.stages or not set(self.stages) <= set(_STAGES):
             raise ValueError(f"stages must be among {_STAGES}, but got {stages!r}.")
-        self.dst = dst
+        if not isinstance(pad_value, numbers.Real | None):
+            raise TypeError(f"pad_value must be a number or None, but got {pad_value!r}.")
+        self.dst, self.pad_value, self.allow_pickle = dst, pad_value, allow_pickle
         self._results: dict[str, list[Any]] = {}
 
     def result(self, stage: str, dataloader_idx: int = 0) -> Any:
@@ -85,10 +89,11 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
     ) -> list[MemoryCollector]:
         if not trainer.sanity_checking:
             self._results.pop(stage, None)
-        return [MemoryCollector(selection) for selection in selections]
+        options = type(self).__name__, self.pad_value, self.allow_pickle
+        return [MemoryCollector(selection, *options) for selection in selections]
 
     def _deliver(
-        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[MemoryCollector]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: Sequence[MemoryCollector]
     ) -> None:
         results = [
             self._gather(comm, self._call(stage, f"end of loader {index}"), collector)
@@ -103,20 +108,15 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
     def _gather(self, comm: CommContext, call: str, collector: MemoryCollector) -> Any:
         if self.dst is not None and self.dst not in comm.ranks:
             return None  # another tensor-parallel replica delivers
-        # With NCCL alone the outputs travel through the GPU, which may not hold them all.
-        chunk_bytes = _STAGED_BYTES if comm.host is None else None
         with torch.inference_mode(False):  # so that the outputs are ordinary tensors
-            with comm.preparing(call):
-                own = collector.hand_over(type(self).__name__)
-            gathered = comm.all_gather(
-                call, own, dst=self.dst, chunk_bytes=chunk_bytes, shape_hint=SHAPE_HINT
-            )
-            if gathered is None:
-                return None
-            outputs, order_warning = put_in_order(gathered, comm.size)
-        if order_warning and (self.dst is not None or comm.rank == 0):
-            self._warn(order_warning)
-        return outputs
+            collector.compare(comm, call)
+            gathered = collector.gather(comm, call, self.dst)
+        if gathered is None:
+            return None
+        if self.dst is not None or comm.rank == 0:
+            for warning in filter(None, [*collector.lists.warnings(), gathered.order_warning]):
+                self._warn(warning)
+        return gathered.outputs
 
     def _call(self, stage: str, moment: str) -> str:
         return super()._call(stage, f"{moment}, dst={self.dst}")

@@ -1,6 +1,7 @@
 """The callback that writes the predictions of all ranks to one file."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import sys
@@ -12,19 +13,15 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_gather._comm import CommContext, get_world_context
 from lightning_gather._lightning import keeps_predictions
-from lightning_gather.callbacks._collecting._callback import CollectingCallback, context_of
-from lightning_gather.callbacks._collecting._collector import Selection
-from lightning_gather.callbacks._files._atomic import AtomicFile
-from lightning_gather.callbacks._files._final_write import write_file
-from lightning_gather.callbacks._files._formats import Format
-from lightning_gather.callbacks._files._npy import Npy
-from lightning_gather.callbacks._files._spool import Spool
+from lightning_gather.callbacks._collecting import Selection, context_of
+from lightning_gather.callbacks._files import Destination, Spool, write_file
+from lightning_gather.callbacks._resuming import ResumableCallback
 
 _REPORT_SECONDS = 3.0
 _WORTH_A_WARNING_BYTES = 2**27
 
 
-class GatherPredictionWriter(CollectingCallback[Spool]):
+class GatherPredictionWriter(ResumableCallback):
     """Writes what ``predict_step`` returns to one file: once per sample, in one process's order.
 
     It works with any strategy and an unchanged dataset. Each rank keeps its rows on its own disk,
@@ -34,12 +31,16 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
 
     Args:
         path: A ``.parquet`` file, with a column for each output, or a ``.npy`` file for one array.
-            With several loaders, ``name.parquet`` stands for ``name_0.parquet`` and so on.
+            It may be an fsspec URL. With several loaders, ``name.parquet`` stands for
+            ``name_0.parquet`` and so on.
         keys: Write only these entries of the dict that a step returns.
         id_key: An entry with an id for each sample. The rows are then sorted by it, with the
             first row of each id, whatever the loader.
         scratch_dir: Where each rank keeps its rows until the end. By default the folder of
             ``path`` where the rank can write to it, and else the system's temporary folder.
+        resume: Keep each finished step in a folder ``<name>.resume``, so that the same script
+            computes only what is missing after a crash. It needs map-style data, and one device
+            or this package's strategy.
     """
 
     def __init__(
@@ -49,14 +50,12 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
         keys: str | Sequence[str] | None = None,
         id_key: str | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
     ) -> None:
         super().__init__(["predict"], keys, id_key)
-        if "://" in os.fspath(path):
-            raise ValueError(f"path must be on a local or mounted file system, but got {path!r}.")
-        self.path = pathlib.Path(path).expanduser()
-        if self.path.suffix.lower() not in (".parquet", ".npy"):
-            raise ValueError(f"path must end in .parquet or .npy, but got {os.fspath(path)!r}.")
+        self.path = Destination.parse(path).path
         self.scratch_dir = None if scratch_dir is None else pathlib.Path(scratch_dir).expanduser()
+        self.resume = resume
         self._has_started = self._watches_memory = False
         self._is_replica = False  # a tensor-parallel one, whose rows rank 0's peers also hold
 
@@ -65,8 +64,9 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
         super().setup(trainer, pl_module, stage)
         self._has_started = False
         with context_of(trainer).raise_together(self._call(stage, "setup")):
-            self._format()
-            self._check_paths(trainer, [self.path])
+            Destination(self.path).new_format()
+            if trainer.is_global_zero:
+                Destination(self.path).check()
 
     def on_predict_batch_end(
         self,
@@ -94,33 +94,42 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
 
     def _open(
         self, stage: str, trainer: Trainer, comm: CommContext, selections: list[Selection]
-    ) -> list[Spool]:
+    ) -> Sequence[Spool]:
         self._has_started = True
         self._watches_memory = trainer.is_global_zero and keeps_predictions(trainer)
         self._is_replica = 0 not in comm.ranks
-        self._check_paths(trainer, self._paths(len(selections)))
+        destination = Destination(self.path)
+        for each in destination.of_loaders(len(selections)) if trainer.is_global_zero else ():
+            each.check()
+        if self._resumption is not None:
+            return self._resumption.open(trainer, destination, self.scratch_dir, selections)
         folder = self.scratch_dir
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-        elif os.access(self.path.parent, os.W_OK):
-            folder = self.path.parent  # the temporary folder is often small, or held in memory
-        return [
-            Spool(selection, self._format(), folder, len(selections)) for selection in selections
-        ]
+        elif destination.folder is not None and os.access(destination.folder, os.W_OK):
+            folder = destination.folder  # the temporary folder is often small, or held in memory
+        new_spool = functools.partial(Spool, folder=folder, loaders=len(selections))
+        return [new_spool(selection, destination.new_format()) for selection in selections]
 
     def _deliver(
-        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[Spool]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: Sequence[Spool]
     ) -> None:
         if comm.size < trainer.world_size:
             comm = get_world_context()  # so that replicas wait for the file and share its errors
-        paths, call = self._paths(len(collectors)), self._call(stage, "final write")
+        call = self._call(stage, "final write")
+        spools = dict(
+            zip(Destination(self.path).of_loaders(len(collectors)), collectors, strict=True)
+        )
         with contextlib.ExitStack() as cleanup:
             with comm.preparing(call):
-                own_paths = paths if trainer.is_global_zero else []
-                targets = {path: cleanup.enter_context(AtomicFile(path)) for path in own_paths}
+                targets = {
+                    path: cleanup.enter_context(self._open_target(path, spool))
+                    for path, spool in spools.items()
+                    if trainer.is_global_zero
+                }
             written = {}
-            for path, spool in zip(paths, collectors, strict=True):
-                report = self._reporter(trainer.lightning_module, path)
+            for path, spool in spools.items():
+                report = _reporter(trainer.lightning_module, path)
                 written[path] = write_file(comm, call, spool, targets.get(path), report)
                 spool.close()
             # Last, so that a failure in any file leaves all earlier ones as they were.
@@ -128,49 +137,33 @@ class GatherPredictionWriter(CollectingCallback[Spool]):
                 for path, target in targets.items():
                     if written[path].has_rows:
                         target.commit()
-        for path in paths if trainer.is_global_zero else ():
+        for path in targets:
             if not written[path].has_rows:
                 self._warn_of_no_rows(path)
-            elif order_warning := written[path].order_warning:
-                self._warn(order_warning)
+            for warning in filter(
+                None, [*spools[path].lists.warnings(), written[path].order_warning]
+            ):
+                self._warn(warning)
 
-    def _format(self) -> Format:
-        if self.path.suffix.lower() == ".npy":
-            return Npy()
-        try:
-            from lightning_gather.callbacks._files._parquet import Parquet
-        except ImportError as error:
-            raise ImportError(
-                f'A .parquet file needs pyarrow: pip install "lightning-gather[parquet]". {error}'
-            ) from error
-        return Parquet()
+    def _open_target(self, path: Destination, spool: Spool) -> Any:
+        # With ids, the number of rows is known only once the repeated ones are dropped.
+        must_seek = spool.format.counts_rows_first and self.id_key is not None
+        return path.open("resume" if self.resume else None, must_seek, spool.folder)
 
-    def _paths(self, loaders: int) -> list[pathlib.Path]:
-        if loaders == 1:
-            return [self.path]
-        return [self.path.with_stem(f"{self.path.stem}_{index}") for index in range(loaders)]
-
-    def _check_paths(self, trainer: Trainer, paths: list[pathlib.Path]) -> None:
-        for path in paths if trainer.is_global_zero else ():
-            try:
-                with AtomicFile(path):
-                    pass
-            except OSError as error:
-                raise OSError(error.errno, f"Cannot write {path}: {error.strerror}.") from error
-
-    def _reporter(self, module: LightningModule, path: pathlib.Path) -> Callable[[int, int], None]:
-        """Whole lines, which suit a cluster's log and do not disturb Lightning's own bar."""
-        last_time, last_percent = time.monotonic(), -1
-
-        def report(done: int, total: int) -> None:
-            nonlocal last_time, last_percent
-            percent = 100 * done // total
-            if time.monotonic() - last_time >= _REPORT_SECONDS and percent > last_percent:
-                last_time, last_percent = time.monotonic(), percent
-                module.print(f"Writing {path}: {percent}% of {total:,} rows", file=sys.stderr)
-
-        return report
-
-    def _warn_of_no_rows(self, path: pathlib.Path) -> None:
+    def _warn_of_no_rows(self, path: object) -> None:
         self._warned.clear()  # say it on each run: an earlier file could pass for this one's
         self._warn(f"no step returned a row, so {path} is left as it was")
+
+
+def _reporter(module: LightningModule, path: Destination) -> Callable[[int, int], None]:
+    """Whole lines, which suit a cluster's log and do not disturb Lightning's own bar."""
+    last_time, last_percent = time.monotonic(), -1
+
+    def report(done: int, total: int) -> None:
+        nonlocal last_time, last_percent
+        percent = 100 * done // total
+        if time.monotonic() - last_time >= _REPORT_SECONDS and percent > last_percent:
+            last_time, last_percent = time.monotonic(), percent
+            module.print(f"Writing {path}: {percent}% of {total:,} rows", file=sys.stderr)
+
+    return report

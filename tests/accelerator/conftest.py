@@ -7,7 +7,6 @@ import torch.distributed as dist
 from tests.accelerator.pool import DevicePool, own_device
 
 PENDING = (
-    "one_wait_a_step",
     "exact_training",
     "test_one_process_on_mps[dtype0",
     "waits_only_for_headers",

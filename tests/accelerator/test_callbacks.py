@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -30,8 +32,8 @@ def predict(strategy, folder):
     ]
     waits = [watch(callback) for callback in callbacks]
     trainer = device_trainer(strategy, callbacks=callbacks)
-    trainer.predict(Pairs(), DataLoader(samples(13), 2), return_predictions=False)
-    return outputs.result("predict"), [step for by_step in waits for step in by_step]
+    trainer.predict(Pairs(), DataLoader(samples(13), 1), return_predictions=False)
+    return outputs.result("predict"), waits
 
 
 @pytest.mark.parametrize("strategy", ["ours", "stock"])
@@ -46,4 +48,7 @@ def test_predictions_arrive_whole_with_one_wait_a_step(devices, strategy, tmp_pa
     assert (table["id"], table["name"]) == (expected["id"].tolist(), expected["name"])
     for rows in (table["embedding"], np.load(tmp_path / "out.npy")):
         assert_near(torch.tensor(rows), expected["embedding"])
-    assert all(len(step) <= 1 for by_step in waits for step in by_step), waits
+    # With NCCL alone, the ranks' check for errors after steps 1, 2, 4, ... goes through the device.
+    checks = (1, 2, 4, 8) if strategy == "stock" else ()
+    for by_step in itertools.chain.from_iterable(waits):
+        assert all(len(own) <= 1 + (step in checks) for step, own in enumerate(by_step, 1)), by_step

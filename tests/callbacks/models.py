@@ -1,7 +1,5 @@
 """A module whose steps report on the numbers in their batch, and runs of it."""
 
-from unittest import mock
-
 import lightning as L
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,7 +9,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather import Rows
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
-from lightning_gather.callbacks._collecting import _callback
 from tests.trainers import make_trainer, sharding_warnings
 
 
@@ -44,11 +41,6 @@ class Reporter(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-def early_checks():
-    """The ranks meet after steps 1, 8, 16, ..., so that a test needs few."""
-    return mock.patch.object(_callback, "_FIRST_LATE_CHECK", 8)
 
 
 def loader(size, batch_size=2, **options):

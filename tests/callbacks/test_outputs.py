@@ -8,11 +8,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_gather import GatherMismatchError
-from lightning_gather.callbacks import GatherOutputs, _outputs
+from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.callbacks._collecting import _in_memory
 from tests.callbacks.models import (
     Reporter,
     Stream,
-    early_checks,
     loader,
     per_sample,
     ready_batches,
@@ -67,7 +67,7 @@ def test_under_inference_mode(ranks):
 
 
 def run_with_nccl_alone():
-    with algorithms_of("nccl"), mock.patch.object(_outputs, "_STAGED_BYTES", 2**14):
+    with algorithms_of("nccl"), mock.patch.object(_in_memory, "_STAGED_BYTES", 2**14):
         with recorded_calls() as calls:
             outputs, _ = run(loader(7), "stock", report=lambda ids: ids[:, None].repeat(1, 2**11))
         return outputs[:, -1].tolist(), max(call.nbytes for call in calls)
@@ -229,8 +229,7 @@ def later_no_id(ids):
 
 
 def fail(size, report, **options):
-    with early_checks():
-        error = error_of(run, loader(size), report=report, **options)
+    error = error_of(run, loader(size), report=report, **options)
     assert_same(run(loader(4))[0], per_sample(torch.arange(4)))
     return error
 

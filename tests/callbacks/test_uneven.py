@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
-from tests.callbacks.models import Reporter, Stream, early_checks, loader, read, run
+from tests.callbacks.models import Reporter, Stream, loader, read, run
 from tests.checks import error_of, recorded_calls, the_same_error
 from tests.trainers import make_trainer, sharding_warnings
 
@@ -100,7 +100,7 @@ def test_a_late_fault_in_a_stream_is_announced_at_once_and_raised_at_the_end(ran
 
 
 def count_collectives(size):
-    with recorded_calls() as calls, early_checks():
+    with recorded_calls() as calls:
         run(loader(size, 1), "stock", report=abs)
     return calls.count("all_to_all_single")
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import stat
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_gather.callbacks import GatherPredictionWriter, _writer
-from lightning_gather.callbacks._files import _final_write, _spool
+from lightning_gather.callbacks._files import _final_write, _runs, _spool
 from tests.callbacks.models import Reporter, Stream, loader, read, ready_batches, write
 from tests.checks import algorithms_of, assert_same
 from tests.trainers import make_trainer
@@ -125,11 +126,14 @@ def test_a_replaced_file_keeps_its_mode_and_the_link_to_it(tmp_path):
     assert stat.S_IMODE((tmp_path / "real.npy").stat().st_mode) == 0o600
 
 
+@contextlib.contextmanager
 def tiny_buffers(chunk_bytes, runs):
     """A few rows then take every path that terabytes would."""
-    return mock.patch.multiple(
-        _spool, _SORTED_AT_ONCE_BYTES=1, _CHUNK_BYTES=chunk_bytes, _RUNS_IN_A_MERGE=runs
-    )
+    with (
+        mock.patch.object(_spool, "_SORTED_AT_ONCE_BYTES", 1),
+        mock.patch.multiple(_runs, _CHUNK_BYTES=chunk_bytes, _RUNS_IN_A_MERGE=runs),
+    ):
+        yield
 
 
 def write_random_cases(folder):
@@ -170,8 +174,8 @@ def test_memory_is_bounded_even_for_the_ids(tmp_path, monkeypatch):
         return {"id": ids, "value": ids}
 
     monkeypatch.setattr(_spool, "_SORTED_AT_ONCE_BYTES", 2**19)
-    monkeypatch.setattr(_spool, "_CHUNK_BYTES", 2**15)
-    monkeypatch.setattr(_spool, "_RUNS_IN_A_MERGE", 8)
+    monkeypatch.setattr(_runs, "_CHUNK_BYTES", 2**15)
+    monkeypatch.setattr(_runs, "_RUNS_IN_A_MERGE", 8)
     monkeypatch.setattr(_final_write, "_ROUND_BYTES", 2**20)
     write(tmp_path / "a.npy", loader(1), report=abs)  # so that no import is counted
     tracemalloc.start()

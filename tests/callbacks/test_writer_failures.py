@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_gather.callbacks import GatherPredictionWriter
 from lightning_gather.callbacks._files import _final_write
-from tests.callbacks.models import Reporter, early_checks, loader, read, write
+from tests.callbacks.models import Reporter, loader, read, write
 from tests.checks import error_of, the_same_error
 from tests.trainers import make_trainer
 
@@ -21,7 +21,7 @@ def never(ids):
 
 
 @pytest.mark.parametrize(
-    ("path", "words"), [("a.csv", "must end in .parquet or .npy"), ("s3://b/a.npy", "mounted")]
+    ("path", "words"), [("a.csv", "must end in .parquet or .npy"), ("memory://*.npy", "pattern")]
 )
 def test_a_path_of_the_wrong_kind_is_refused(path, words):
     with pytest.raises(ValueError, match=words):
@@ -80,8 +80,7 @@ def write_to_a_small_disk(path, sizes, rank, room):
         if dist.get_rank() == rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         loaders = [loader(size) for size in sizes]
-        with early_checks():
-            error = error_of(write, path, loaders, report=lambda ids: steps.append(1) or wide(ids))
+        error = error_of(write, path, loaders, report=lambda ids: steps.append(1) or wide(ids))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return error, len(steps)

@@ -3,25 +3,27 @@
 import abc
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather._comm import LOCAL, CommContext, current_step, get_context
 from lightning_gather._lightning import (
     Layout,
     check_names,
+    cut,
     empty_ranks_kept_in_step,
     find_layout,
+    is_plain_batching,
     own_draw,
     running_loaders,
+    unwrapped_batches,
 )
 from lightning_gather.callbacks._collecting._collector import Collector, Selection
 
 _Collector = TypeVar("_Collector", bound=Collector)
-_FIRST_LATE_CHECK = 256
 _SHUFFLED_APART = (
     "each rank shuffles the loader in its own way, so some samples will be missing and others "
     "repeated. Turn shuffling off, seed all ranks alike, or use GatherDDPStrategy"
@@ -30,7 +32,7 @@ _SHUFFLED_APART = (
 
 class _Epoch(NamedTuple):
     comm: CommContext
-    collectors: list[Any]  # by loader
+    collectors: Sequence[Any]  # by loader
     sure_steps: list[int]  # by loader, how many steps every rank is sure to take
 
 
@@ -46,8 +48,6 @@ def _hook(method: Callable[..., None], stage: str) -> Any:
 
 class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     """Between an epoch's start and end, it communicates only at steps that every rank reaches."""
-
-    handles_stand_ins = True
 
     handles_stand_ins = True  # so the strategy lets these hooks run in a stand-in step
 
@@ -80,12 +80,12 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     @abc.abstractmethod
     def _open(
         self, stage: str, trainer: Trainer, comm: CommContext, selections: list[Selection]
-    ) -> list[_Collector]:
+    ) -> Sequence[_Collector]:
         """An epoch starts: make a collector for each selection. Every rank raises any error."""
 
     @abc.abstractmethod
     def _deliver(
-        self, stage: str, trainer: Trainer, comm: CommContext, collectors: list[_Collector]
+        self, stage: str, trainer: Trainer, comm: CommContext, collectors: Sequence[_Collector]
     ) -> None:
         """The epoch is over. Every rank calls this."""
 
@@ -93,24 +93,22 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         self._close(stage)
         comm, loaders = context_of(trainer), running_loaders(trainer)
         selections = [
-            Selection(_common_shard(group), self.keys, self.id_key) for group, _ in loaders
+            Selection(_common_layout(group, comm), self.keys, self.id_key) for group, _ in loaders
         ]
+        call = self._call(stage, f"start of {len(loaders)} loaders")
+        with comm.preparing(call):
+            collectors = self._open(stage, trainer, comm, selections)
         own_steps = [
             # A stream, or anything else with an __iter__ of its own, may end before its length.
-            int(min(most, shard.sure_steps))
-            if shard and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
+            max(0, int(min(most, layout.sure_steps)) - collector.earlier_steps)
+            if layout and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
             else int(stage == "train")
-            for (shard, _, _), (group, most) in zip(selections, loaders, strict=True)
+            for (layout, _, _), (group, most), collector in zip(
+                selections, loaders, collectors, strict=True
+            )
         ]
-        collectors, failure = [], None
-        try:
-            collectors = self._open(stage, trainer, comm, selections)
-        except Exception as error:
-            failure = error
-        call = self._call(stage, f"start of {len(loaders)} loaders")
         draws = [own_draw(loader) for group, _ in loaders for loader in group]
-        agreed = comm.handshake(call, [own_steps, draws], failure)
-        steps_by_rank, draws_by_rank = zip(*agreed, strict=True)
+        steps_by_rank, draws_by_rank = zip(*comm.handshake(call, [own_steps, draws]), strict=True)
         sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
         self._epochs[stage] = _Epoch(comm, collectors, sure_steps)
         if stage != "train" and comm.rank == 0 and any(each != draws for each in draws_by_rank):
@@ -131,8 +129,10 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         comm, collectors, sure_steps = self._epochs[stage]
         collector: Collector = collectors[dataloader_idx]
         had_failed = collector.failure is not None
-        collector.add(None if current_step().is_stand_in else outputs)
-        is_due = collector.steps <= sure_steps[dataloader_idx] and _is_check(collector.steps)
+        if stage == "train" and not getattr(trainer.strategy, "exact_train", False):
+            batch_idx = collector.steps  # in a resumed epoch, Lightning starts the loader anew
+        collector.add(None if current_step().is_stand_in else outputs, batch, batch_idx)
+        is_due = collector.steps <= sure_steps[dataloader_idx] and self._is_check(collector.steps)
         if collector.failure is not None and not had_failed and not is_due:
             if comm.size > 1:
                 self._warn(f"an error will be raised once all ranks meet: {collector.failure}")
@@ -140,8 +140,11 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
             # a batch. The others learn of it in their next call, whichever that is.
             is_due = comm.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
         if is_due:
-            call = self._call(stage, f"a step of loader {dataloader_idx}")
-            comm.handshake(call, failure=collector.failure)
+            collector.compare(comm, self._call(stage, f"a step of loader {dataloader_idx}"))
+
+    def _is_check(self, step: int) -> bool:
+        """Steps 1, 2, 4, 8, ...: few waits, and a late fault at most doubles the lost time."""
+        return step.bit_count() == 1
 
     def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         if stage not in self._epochs:  # training resumed at the very end of an epoch
@@ -189,14 +192,23 @@ def context_of(trainer: Trainer) -> CommContext:
     return comm
 
 
-def _is_check(step: int) -> bool:
-    """Steps 1, 256, 512, 1024, ...: few waits, and a late fault at most doubles the lost time."""
-    return step == 1 or (step >= _FIRST_LATE_CHECK and step.bit_count() == 1)
-
-
-def _common_shard(loaders: Sequence[Any]) -> Layout | None:
+def _common_layout(loaders: Sequence[Any], comm: CommContext) -> Layout | None:
     """Loaders that are combined into one batch have an order only if they share their layout."""
     if not all(getattr(loader, "in_order", True) for loader in loaders):
         return None
-    first, *others = (find_layout(loader) for loader in loaders)
+    first, *others = (
+        find_layout(loader) or (_whole_layout(loader) if comm.size == 1 else None)
+        for loader in loaders
+    )
     return first if all(other == first for other in others) else None
+
+
+def _whole_layout(loader: Any) -> Layout | None:
+    """On one device the order is at hand, but the layout still tells each batch's size."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    batches = unwrapped_batches(loader)
+    if not (isinstance(getattr(batches, "sampler", None), Sized) and is_plain_batching(batches)):
+        return None
+    samples, size = len(batches.sampler), batches.batch_size
+    return Layout(0, 1, samples, cut(samples, size), list(range(0, samples, size)), 1)

@@ -1,121 +1,152 @@
-"""Copies one loader's step outputs on one rank, and finds the place of each row.
+"""Copies one loader's step outputs on one rank, and finds the place of each row."""
 
-A model's step leaves the caches cold, where each call costs ten times as much. So a step is only
-copied as it arrives, and looked at later, among many.
-"""
-
-from collections.abc import Sequence
+import abc
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from lightning_gather._comm import CommContext
 from lightning_gather._lightning import Layout
-from lightning_gather._tree import flatten_node, map_columns, num_rows, pack, tree_map
-from lightning_gather.callbacks._collecting._ordering import PADDING, copy_ids
+from lightning_gather._tree import flatten_node, map_columns, num_rows
+from lightning_gather.callbacks._collecting._host_copy import ROOT, copy_to_host
+from lightning_gather.callbacks._collecting._ordering import (
+    PADDING,
+    common_id_type,
+    id_type,
+    read_ids,
+)
+from lightning_gather.callbacks._collecting._sample_lists import SampleLists, possible_sizes
 
-ROOT = "outputs"
 _ROWS_PER_ITEM = 2**30
 
 
 class StepOutputs(NamedTuple):
-    outputs: Any  # a copy on the host
-    ids: NDArray[Any] | None
-    positions: NDArray[np.int64] | None  # of the batch's samples, where the loader tells
-
-    def positions_of(self, rows: int) -> NDArray[np.int64]:
-        """For rows that are not the batch's samples, the best guess is the batch's own place."""
-        if self.positions is None:
-            return np.zeros(rows, np.int64)
-        return self.positions if len(self.positions) == rows else self.positions[:1].repeat(rows)
+    batch_idx: int
+    outputs: Any  # a copy on the host; None for a step that gave nothing
+    ids: NDArray[Any] | None = None
+    sizes: Collection[int] = ()  # the number of samples is one of these
 
 
 class Selection(NamedTuple):
     """What to take from each step, and how the loader's samples are laid out."""
 
-    shard: Layout | None
+    layout: Layout | None
     keys: Sequence[Any] | None
     id_key: str | None
 
 
-class Collector:
+class Collector(abc.ABC):
     """A failure is kept, not raised, so that all ranks can raise it together."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, allow_pickle: bool = False) -> None:
         self.failure: Exception | None = None
-        self.steps = self.kept_steps = self._samples = 0
-        self._shard, self._keys, self._id_key = selection
-        self._waiting: list[tuple[Any, NDArray[Any] | None, range | None]] = []
+        self.steps = self.kept_steps = 0  # of this run
+        self.earlier_steps = 0  # that an interrupted run has finished
+        self.lists = SampleLists()
+        self.id_type: str | None = None  # holds all ids so far
+        self._layout, self._keys, self._id_key = selection
+        self._allow_pickle = allow_pickle
 
-    def add(self, outputs: Any) -> None:
-        places = self._next_places()
-        # Lightning turns a training step's None into an empty dict.
-        if self.failure or outputs is None or (isinstance(outputs, dict) and not outputs):
+    def add(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.steps += 1
+        if self.failure is not None or batch_idx < self.earlier_steps:
             return
         try:
-            ids = None
-            if self._id_key is not None:
-                ids = _pick(outputs, [self._id_key], "id_key")[self._id_key]
-                ids = copy_ids(ids, f"id_key {self._id_key!r}")
-            if self._keys is not None:
-                outputs = _pick(outputs, self._keys, "keys")
-            if not self.kept_steps:
-                pack(outputs, ROOT)  # refuse what cannot travel now, not after the whole epoch
-            self._keep(_copy_to_host(outputs), ids, places)
-            self.kept_steps += 1
+            step = self._copy(outputs, batch, batch_idx)
+            self._keep(step)
+            self.kept_steps += step.outputs is not None
         except Exception as error:
             self.failure = error
 
+    def compare(self, comm: CommContext, call: str) -> None:
+        """Learn what the other ranks have seen. All raise if one has failed, or if they disagree.
+
+        Every rank must call this.
+        """
+        with comm.preparing(call):
+            if self.failure is not None:
+                raise self.failure
+            own = [self._describe(), self.lists.evidence, self.id_type]
+        descriptions, evidence, id_types = zip(*comm.handshake(call, own), strict=True)
+        for each in evidence:
+            self.lists.merge(each)
+        self.id_type = common_id_type(id_types)
+        self._compare(comm, call, descriptions)
+
+    @abc.abstractmethod
     def close(self) -> None:
         """Let go of all that was kept."""
-        self._waiting = []
 
-    def _keep(self, outputs: Any, ids: NDArray[Any] | None, places: range | None) -> None:
-        self._waiting.append((outputs, ids, places))
+    @abc.abstractmethod
+    def _keep(self, step: StepOutputs) -> None: ...
 
-    def _take_waiting(self) -> list[StepOutputs]:
-        waiting, self._waiting = self._waiting, []
-        return [self._place(*each) for each in waiting]
+    @abc.abstractmethod
+    def _describe(self) -> Any:
+        """The types of the rows so far, as JSON."""
 
-    def _next_places(self) -> range | None:
-        self.steps += 1
+    @abc.abstractmethod
+    def _compare(self, comm: CommContext, call: str, descriptions: Sequence[Any]) -> None:
+        """Raise on every rank if the rows of the ranks cannot be joined."""
+
+    def _survey(self, step: StepOutputs) -> None:
+        self.lists.survey(step.outputs, step.sizes)
+        if step.ids is not None and (kind := id_type(step.ids)) != self.id_type:
+            self.id_type = common_id_type([self.id_type, kind])
+
+    def _positions(self, step: StepOutputs, outputs: Any) -> NDArray[np.int64] | None:
+        """Those of the batch's samples, where the loader tells. ``outputs`` is in columns."""
         # A loader may make batches that its sampler does not.
-        if (shard := self._shard) is None or self.steps > len(shard.batch_sizes):
+        if (layout := self._layout) is None or step.batch_idx >= len(layout.batch_sizes):
             return None
-        first = shard.rank + self._samples * shard.ranks
-        self._samples += shard.batch_sizes[self.steps - 1]
-        return range(first, shard.rank + self._samples * shard.ranks, shard.ranks)
-
-    def _place(self, outputs: Any, ids: NDArray[Any] | None, places: range | None) -> StepOutputs:
-        if places is None or self._shard is None:
-            return StepOutputs(outputs, ids, None)
+        places = layout.positions(step.batch_idx)
         positions = np.arange(places.start, places.stop, places.step, dtype=np.int64)
-        is_padding = positions >= self._shard.samples
-        if self._shard.is_unbatched:  # every process meets the same items, of any number of rows
-            rows = _count_first_rows(outputs) if ids is None else len(ids)
+        if not layout.is_unbatched and places and places[-1] < layout.samples:
+            return positions
+        is_padding = positions >= layout.samples
+        if layout.is_unbatched:  # every process meets the same items, of any number of rows
+            rows = _count_first_rows(outputs) if step.ids is None else len(step.ids)
             positions = positions * _ROWS_PER_ITEM + np.arange(max(rows, 1))
-        return StepOutputs(outputs, ids, np.where(is_padding, PADDING, positions))
+        return np.where(is_padding, PADDING, positions) if places else None
+
+    def _copy(self, outputs: Any, batch: Any, batch_idx: int) -> StepOutputs:
+        # Lightning turns a training step's None into an empty dict.
+        if outputs is None or (isinstance(outputs, dict) and not outputs):
+            return StepOutputs(batch_idx, None)
+        if self._id_key is None:
+            if self._keys is not None:
+                outputs = _pick(outputs, self._keys, "keys")
+            outputs = copy_to_host(outputs, self._allow_pickle)
+            return StepOutputs(batch_idx, outputs, None, self._sizes(batch, batch_idx))
+        with_ids = _pick(outputs, [self._id_key], "id_key")
+        if self._keys is not None:
+            outputs = with_ids | _pick(outputs, self._keys, "keys")
+        outputs = copy_to_host(outputs, self._allow_pickle)
+        ids = _pick(outputs, [self._id_key], "id_key")[self._id_key]
+        ids = read_ids(ids, f"id_key {self._id_key!r}")
+        if self._keys is not None:
+            outputs = _pick(outputs, self._keys, "keys")
+        return StepOutputs(batch_idx, outputs, ids, (len(ids),))
+
+    def _sizes(self, batch: Any, batch_idx: int) -> Collection[int]:
+        layout = self._layout
+        if layout is None or layout.is_unbatched or batch_idx >= len(layout.batch_sizes):
+            return tuple(possible_sizes(batch))
+        return (layout.batch_sizes[batch_idx],)
+
+
+def positions_of(positions: NDArray[np.int64] | None, rows: int) -> NDArray[np.int64]:
+    """For rows that are not the batch's samples, the best guess is the batch's own place."""
+    if positions is None:
+        return np.zeros(rows, np.int64)
+    return positions if len(positions) == rows else positions[:1].repeat(rows)
 
 
 def _count_first_rows(outputs: Any) -> int:
     counts: list[int | None] = []
     map_columns(lambda _, column: counts.append(num_rows(column)), outputs, ROOT)
     return next((count for count in counts if count is not None), 1)
-
-
-def _copy_to_host(value: Any) -> Any:
-    """A copy even on the host, since a step may write its next output into the same memory."""
-    if type(value) is dict:  # this and a tensor are the usual cases, which skip the general walk
-        return {key: _copy_to_host(child) for key, child in value.items()}
-    return _copy_leaf(value) if type(value) is Tensor else tree_map(_copy_leaf, value, ROOT)
-
-
-def _copy_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        detached = leaf.detach() if leaf.requires_grad else leaf
-        return detached.clone() if detached.is_cpu else detached.cpu()
-    return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
 
 
 def _pick(outputs: Any, keys: Sequence[Any], argument: str) -> dict[Any, Any]:

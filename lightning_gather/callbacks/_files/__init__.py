@@ -1,1 +1,23 @@
 """Turns the collected rows of all ranks into one file, in bounded memory."""
+
+from lightning_gather.callbacks._files._destination import Destination
+from lightning_gather.callbacks._files._final_write import write_file
+from lightning_gather.callbacks._files._formats import Format
+from lightning_gather.callbacks._files._records import (
+    append_record,
+    naming_the_folder,
+    read_records,
+)
+from lightning_gather.callbacks._files._spool import Spool
+from lightning_gather.callbacks._files._sync import BackgroundSync
+
+__all__ = [
+    "BackgroundSync",
+    "Destination",
+    "Format",
+    "Spool",
+    "append_record",
+    "naming_the_folder",
+    "read_records",
+    "write_file",
+]

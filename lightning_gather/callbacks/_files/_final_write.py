@@ -5,16 +5,19 @@ the smallest of those keys. Work on a disk precedes a checked call, so every ran
 """
 
 import contextlib
-import functools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_gather._comm import CommContext
-from lightning_gather.callbacks._files._atomic import AtomicFile
+from lightning_gather.callbacks._files._atomic import Target
 from lightning_gather.callbacks._files._formats import Table
 from lightning_gather.callbacks._files._merging import Chunk, Cursor, concat, least, sort
-from lightning_gather.callbacks._files._spool import Spool, in_arrival_order
+from lightning_gather.callbacks._files._spool import Spool
+from lightning_gather.callbacks._files._types import ColumnType
 
 _ROUND_BYTES = 2**23  # from all ranks together
 _KEYS_PER_RANK = 2**44
@@ -29,33 +32,31 @@ def write_file(
     comm: CommContext,
     call: str,
     spool: Spool,
-    target: AtomicFile | None,
+    target: Target | None,
     report: Callable[[int, int], None],
 ) -> Written:
     """Every rank must call this, and the first with a ``target``, which it leaves uncommitted.
 
     That rank also calls ``report(done, total)``, in rows, after each round.
     """
-    format = spool.format
+    spool.compare(comm, call)
     with comm.preparing(call):
-        chunks = spool.read()
-        empty = None if spool.empty is None else [format.dump(spool.empty)]
-    own = {"empty": empty, "rows": [spool.rows], "order_warning": [spool.order_warning]}
-    by_rank = comm.all_gather(call, own, concat=False)
-    tables = [format.load(rank["empty"][0]) for rank in by_rank if rank["empty"]]
-    if not tables:
+        chunks, format = spool.read(), spool.format
+    own = [format.type, spool.rows, spool.order_warning]
+    types, rows, order_warnings = zip(*comm.handshake(call, own), strict=True)
+    total, done = sum(rows), 0
+    if not total:
         return Written(has_rows=False)
-    empty = functools.reduce(format.widen, tables, None)
-    total, done = sum(rank["rows"][0] for rank in by_rank), 0
-    if order_warning := next(filter(None, (rank["order_warning"][0] for rank in by_rank)), None):
-        chunks = in_arrival_order(chunks, comm.rank * _KEYS_PER_RANK)
+    format.widen(*(ColumnType.from_json(each) for each in types if each))
+    if order_warning := next(filter(None, order_warnings), None):
+        chunks = _in_arrival_order(chunks, comm.rank * _KEYS_PER_RANK)
     cursor = Cursor(chunks, _ROUND_BYTES // comm.size)
 
     with contextlib.ExitStack() as writing:
         with comm.preparing(call):
             if target is not None:
-                write = writing.enter_context(format.writing(target.file, empty))
-                thread = writing.enter_context(_WritingThread(write))
+                write = writing.enter_context(format.writing(target.file, total))
+                thread = writing.enter_context(_WritingThread(write, target))
         is_last_round = False
         while not is_last_round:
             with comm.preparing(call):
@@ -78,11 +79,17 @@ def write_file(
     return Written(has_rows=True, order_warning=order_warning if comm.size > 1 else None)
 
 
+def _in_arrival_order(chunks: Iterable[Chunk], first_key: int) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield dataclasses.replace(chunk, keys=first_key + np.arange(len(chunk), dtype=np.int64))
+        first_key += len(chunk)
+
+
 class _WritingThread:
     """Encodes and writes one round while the next is fetched and merged."""
 
-    def __init__(self, write: Callable[[Table], None]) -> None:
-        self._write, self._pool = write, ThreadPoolExecutor(1)
+    def __init__(self, write: Callable[[Table], None], target: Target) -> None:
+        self._write, self._target, self._pool = write, target, ThreadPoolExecutor(1)
         self._under_way: Future[None] | None = None
 
     def __enter__(self) -> "_WritingThread":
@@ -95,7 +102,11 @@ class _WritingThread:
 
     def write(self, table: Table) -> None:
         self._wait()
-        self._under_way = self._pool.submit(self._write, table)
+        self._under_way = self._pool.submit(self._write_out, table)
+
+    def _write_out(self, table: Table) -> None:
+        self._write(table)
+        self._target.start_syncing()
 
     def _wait(self) -> None:
         if self._under_way is not None:

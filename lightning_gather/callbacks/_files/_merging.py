@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_gather.callbacks._collecting._ordering import in_order
+from lightning_gather.callbacks._collecting import in_order
 from lightning_gather.callbacks._files._columns import weigh
 from lightning_gather.callbacks._files._formats import Format, Table
 
@@ -23,12 +23,17 @@ class Chunk:
     keys: Keys
     positions: NDArray[np.int64]
     table: Table
-    row_bytes: float = 0
+    row_bytes: float
 
-    def __post_init__(self) -> None:
-        if not self.row_bytes:
-            held = weigh(self.keys) + self.positions.nbytes + self.table.nbytes
-            self.row_bytes = held / len(self)
+    @staticmethod
+    def of(format: Format, keys: Keys, positions: NDArray[np.int64], table: Table) -> "Chunk":
+        nbytes = weigh(keys) + positions.nbytes + format.weigh(table)
+        return Chunk(keys, positions, table, nbytes / len(keys))
+
+    @staticmethod
+    def load(format: Format, dumped: Sequence[NDArray[Any]]) -> "Chunk":
+        keys, positions, table = dumped
+        return Chunk.of(format, keys, positions, format.load(table))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -43,15 +48,9 @@ class Chunk:
     def dump(self, format: Format) -> tuple[NDArray[Any], ...]:
         return self.keys, self.positions, format.dump(self.table)
 
-    @staticmethod
-    def load(format: Format, dumped: Sequence[NDArray[Any]]) -> "Chunk":
-        keys, positions, table = dumped
-        return Chunk(keys, positions, format.load(table))
-
 
 def concat(format: Format, chunks: Sequence[Chunk]) -> Chunk:
-    if len(chunks) == 1:
-        return chunks[0]
+    """In the format's type as it is now. The keys must have one dtype."""
     keys = np.concatenate([chunk.keys for chunk in chunks])
     positions = np.concatenate([chunk.positions for chunk in chunks])
     table = format.concat([chunk.table for chunk in chunks])

@@ -1,57 +1,46 @@
-"""A column for each output in a Parquet file. Only this module imports pyarrow."""
+"""A column for each output in a Parquet file. Only this module and ``_arrow`` import pyarrow."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lightning_gather._tree import Indices, Rows, flatten_node
+from lightning_gather._tree import Indices
+from lightning_gather.callbacks._files._arrow import arrow_type, cast, encode
+from lightning_gather.callbacks._files._columns import Columns
+from lightning_gather.callbacks._files._formats import Format
+from lightning_gather.callbacks._files._types import ColumnType
 
 _ROW_GROUP_BYTES = 2**22  # small, so that one is written while the next is fetched
-_REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
+_VALUES_AT_ONCE = 2**16  # a quarter faster than pyarrow's 1,024
 
 
-class Parquet:
-    def encode(self, columns: dict[str, Any]) -> pa.Table:
-        arrays = []
+class Parquet(Format):
+    _schema: pa.Schema  # of the type
+
+    def encode(self, columns: Columns) -> pa.Table:
+        arrays, types = {}, {}
         for name, column in columns.items():
-            try:
-                arrays.append(_ragged(column) if isinstance(column, Rows) else _regular(column))
-            except _REFUSALS as error:
-                raise TypeError(
-                    f"Parquet cannot hold the column {name!r}: {error}. Convert it to real "
-                    "numbers or strings of one type, or leave it out with keys=."
-                ) from error
-        return pa.Table.from_arrays(arrays, list(columns))
+            with _naming(name):
+                arrays[name], types[name] = encode(column)
+        self.widen(ColumnType(("struct",), fields=types))
+        return pa.Table.from_arrays(list(arrays.values()), list(arrays))
 
-    def widen(self, empty: pa.Table | None, table: pa.Table) -> pa.Table:
-        if empty is None:
-            return table.schema.empty_table()
-        if empty.schema == table.schema:
-            return empty
-        try:
-            schemas = [empty.schema, table.schema]
-            return pa.unify_schemas(schemas, promote_options="permissive").empty_table()
-        except pa.ArrowException as error:
-            raise TypeError(f"A column must keep its type from batch to batch. {error}.") from error
+    def _check(self, row_type: ColumnType) -> None:
+        self._schema = _schema_of(row_type)
 
     def concat(self, tables: Sequence[pa.Table]) -> pa.Table:
-        try:
-            return pa.concat_tables(tables, promote_options="permissive")
-        except pa.ArrowTypeError:  # pyarrow 14 cannot cast lists of a fixed size to other lists
-            schemas = [table.schema for table in tables]
-            schema = pa.unify_schemas(schemas, promote_options="permissive")
-            return pa.concat_tables(
-                table if table.schema == schema else pa.Table.from_pylist(table.to_pylist(), schema)
-                for table in tables
-            )
+        return pa.concat_tables([_cast(table, self._schema) for table in tables])
 
     def take(self, table: pa.Table, rows: Indices) -> pa.Table:
         return table.take(rows)
+
+    def weigh(self, table: pa.Table) -> int:
+        return table.nbytes
 
     def dump(self, table: pa.Table) -> NDArray[np.uint8]:
         sink = pa.BufferOutputStream()
@@ -63,20 +52,23 @@ class Parquet:
         return pa.ipc.open_stream(pa.py_buffer(dumped)).read_all()
 
     @contextlib.contextmanager
-    def writing(self, file: IO[bytes], empty: pa.Table) -> Iterator[Callable[[pa.Table], None]]:
+    def writing(self, file: IO[bytes], rows: int) -> Iterator[Callable[[pa.Table], None]]:
+        assert self.type is not None
+        schema = _schema_of(self.type, in_file=True)
         # Packing floats gains next to nothing, and makes the write eight times as slow.
         packed = [
             path
-            for field in empty.schema
+            for field in schema
             for path, kind in _leaves(field.name, field.type)
             if not pa.types.is_floating(kind)
         ]
         writer = pq.ParquetWriter(
             file,
-            empty.schema,
+            schema,
             compression=dict.fromkeys(packed, "snappy"),
             use_dictionary=packed,
-            write_statistics=empty.schema.names,  # of the columns that are not nested
+            write_statistics=schema.names,  # of the columns that are not nested
+            write_batch_size=_VALUES_AT_ONCE,
         )
         group: list[pa.Table] = []
         group_bytes = 0
@@ -84,13 +76,13 @@ class Parquet:
         def flush() -> None:
             nonlocal group_bytes
             if group:
-                writer.write_table(self.concat([empty, *group]))
+                writer.write_table(pa.concat_tables(group))
             group.clear()
             group_bytes = 0
 
         def write(table: pa.Table) -> None:
             nonlocal group_bytes
-            group.append(table)
+            group.append(_cast(table, schema))
             group_bytes += table.nbytes
             if group_bytes >= _ROW_GROUP_BYTES:
                 flush()
@@ -104,67 +96,35 @@ class Parquet:
                 writer.close()
 
 
-def _regular(column: Any) -> pa.Array:
-    """An array of shape (n, a, b) becomes n lists of a lists of b values."""
-    if not isinstance(column, np.ndarray):
-        return pa.array(column)
-    if 0 in column.shape[1:]:  # a list of fixed size cannot be empty
-        return _ragged(list(column))
-    values = _flat(column)
-    for size in reversed(column.shape[1:]):
-        values = pa.FixedSizeListArray.from_arrays(values, size)
-    return values
+@contextlib.contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"Parquet cannot hold the column {column!r}: {error}. A column must keep its type from "
+            "row to row: convert it to real numbers or strings, or leave it out with keys=."
+        ) from error
 
 
-def _ragged(items: Sequence[Any]) -> pa.Array:
-    """Items of any sizes: arrays and lists become lists, and dicts become structs."""
-    present = [item for item in items if item is not None]
-    missing = pa.array([item is None for item in items]) if len(present) < len(items) else None
-    if present and all(isinstance(item, np.ndarray) for item in present):
-        values = _arrays(present)
-        if missing is None:
-            return values
-        slots = np.cumsum([item is not None for item in items]) - 1
-        return values.take(pa.array(slots, mask=missing.to_numpy(zero_copy_only=False)))
-    branches = [flatten_node(item) for item in items]
-    if present and sum(bool(branch and branch.keys) for branch in branches) == len(present):
-        rows = [
-            dict(zip(b.keys, b.children, strict=True)) if b and b.keys else {} for b in branches
-        ]
-        keys = list(dict.fromkeys(key for row in rows for key in row))
-        fields = [_ragged([row.get(key) for row in rows]) for key in keys]
-        return pa.StructArray.from_arrays(fields, list(map(str, keys)), mask=missing)
-    if present and all(isinstance(item, list | tuple) for item in present):
-        values = _ragged([value for item in present for value in item])
-        return _lists([len(item or ()) for item in items], values, missing)
-    return pa.array(items)
+def _schema_of(row_type: ColumnType, in_file: bool = False) -> pa.Schema:
+    types = {}
+    for name, column in row_type.fields.items():
+        with _naming(name):
+            types[name] = arrow_type(column, in_file)
+    return pa.schema(types)
 
 
-def _arrays(arrays: list[NDArray[Any]]) -> pa.Array:
-    shaped = [array for array in arrays if array.shape != (0,)]  # torch.empty(0) fits any type
-    if not shaped:
-        return _lists([0] * len(arrays), pa.nulls(0))
-    ndim = shaped[0].ndim
-    if any(array.ndim != ndim for array in (shaped if ndim else arrays)):
-        raise ValueError("its items differ in their number of dimensions")
-    values = _flat(np.concatenate([array.ravel() for array in shaped]))
-    shapes = np.array([(0,) * ndim if array.shape == (0,) else array.shape for array in arrays])
-    for dim in reversed(range(ndim)):
-        values = _lists(shapes[:, dim].repeat(shapes[:, :dim].prod(1)), values)
-    return values
-
-
-def _lists(lengths: Any, values: pa.Array, missing: pa.Array | None = None) -> pa.Array:
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, values, mask=missing)
-
-
-def _flat(array: NDArray[Any]) -> pa.Array:
-    if array.dtype == np.float16:  # many readers of Parquet lack it
-        array = array.astype(np.float32)
-    if array.dtype.kind == "c":
-        raise TypeError("it is complex")
-    return pa.array(array.ravel())
+def _cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if table.schema == schema:
+        return table
+    columns = [
+        pa.chunked_array([cast(part, field.type) for part in table[field.name].chunks], field.type)
+        if field.name in table.schema.names
+        else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _leaves(path: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:

@@ -1,33 +1,49 @@
-"""Keeps one loader's rows on this rank's own disk, and gives them back in order."""
+"""Keeps one loader's rows on this rank's own disk, and gives them back in order.
+
+A model's step leaves the caches cold, where each call costs ten times as much. So a step is only
+copied as it arrives, and encoded later, among many.
+"""
 
 import contextlib
-import dataclasses
-import functools
+import copy
 import pathlib
-import pickle
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_gather.callbacks._collecting._collector import Collector, Selection, StepOutputs
-from lightning_gather.callbacks._collecting._ordering import PADDING, UNKNOWN_ORDER
+from lightning_gather._comm import CommContext
+from lightning_gather.callbacks._collecting import (
+    PADDING,
+    UNKNOWN_ORDER,
+    Collector,
+    Selection,
+    StepOutputs,
+    as_id_type,
+    positions_of,
+)
 from lightning_gather.callbacks._files._columns import (
     OBJECT_BYTES,
     Columns,
-    first_rows,
     join_alike,
     named_columns,
+    to_plain,
     weigh,
 )
-from lightning_gather.callbacks._files._formats import Format, Table
-from lightning_gather.callbacks._files._merging import Chunk, Keys, merge, sort
+from lightning_gather.callbacks._files._formats import Format
+from lightning_gather.callbacks._files._merging import Chunk, Keys
+from lightning_gather.callbacks._files._records import (
+    append_record,
+    naming_the_folder,
+    read_records,
+    scratch_file,
+)
+from lightning_gather.callbacks._files._runs import SortedRuns
+from lightning_gather.callbacks._files._types import ColumnType
 
 _SORTED_AT_ONCE_BYTES = 2**24
-_CHUNK_BYTES = 2**18
-_RUNS_IN_A_MERGE = 64
+_ENCODED_AT_ONCE_BYTES = 2**20  # with no ids to sort by, while the rows are still in the cache
 _UNMATCHED = (
     "the rows that the steps return do not match the samples of each batch, so they are in rank "
     "order and may hold repeated samples. Return one row for each sample (a Rows, if sizes "
@@ -36,150 +52,119 @@ _UNMATCHED = (
 
 
 class Spool(Collector):
-    """An external merge sort. Rows that arrive in order, as without ids, make a single run.
-
-    When a level holds too many runs, they become one run of the next level. So memory grows only
-    with the logarithm of the data.
-    """
+    """While it is open how a list is read, steps are stored as they are and encoded on trial."""
 
     def __init__(
         self, selection: Selection, format: Format, folder: pathlib.Path | None, loaders: int
     ) -> None:
         super().__init__(selection)
         self.format = format
-        self.empty: Table | None = None  # no rows, in types that hold all rows so far
         self.rows = self.nbytes = 0
         self.order_warning: str | None = None  # why the positions cannot be trusted
-        self._folder = folder
-        self._room = _SORTED_AT_ONCE_BYTES // loaders
-        self._chunk_bytes = _CHUNK_BYTES  # small, since a merge holds a chunk of each run
+        self.folder, self._room = folder, _SORTED_AT_ONCE_BYTES // loaders
         if selection.id_key is None:
-            # A single run, written while its rows are still in the cache.
-            self._room = self._chunk_bytes = min(self._room, 4 * _CHUNK_BYTES)
-        self._waiting_bytes = 0
-        self._last_key: Keys | None = None
-        self._levels = [_Level(format, folder)]
+            self._room = min(self._room, _ENCODED_AT_ONCE_BYTES)
+        self._waiting: list[StepOutputs] = []
+        self._waiting_bytes = self._encoded_steps = 0
+        self._runs = SortedRuns(format, folder, sorts=selection.id_key is not None)
+        self._unsettled: IO[bytes] | None = None
+        self._trial = format  # a copy, once there are unsettled steps
+        self._settled_order_warning: str | None = None
 
     def read(self) -> Iterator[Chunk]:
-        """All rows, by id if there are ids and else as they arrived."""
-        if self.failure is not None:
-            raise self.failure
-        self._flush()
-        oldest_first = [run for level in reversed(self._levels) for run in level.runs()]
-        return merge(self.format, oldest_first, _CHUNK_BYTES)
+        """All rows, by id if there are ids and else as they arrived. Call ``compare`` first."""
+        if self._unsettled is not None:
+            self.order_warning = self._settled_order_warning
+            for steps, _ in read_records(self._unsettled):
+                self._store([StepOutputs(*step) for step in steps])
+            self._unsettled.close()
+        return self._runs.read(self.id_type)
 
     def close(self) -> None:
-        super().close()
-        for level in self._levels:
-            level.close()
+        self._waiting = []
+        self._runs.close()
+        if self._unsettled is not None:
+            with contextlib.suppress(OSError):  # a full disk refuses the buffer once more
+                self._unsettled.close()
 
-    def _keep(self, outputs: Any, ids: Keys | None, places: range | None) -> None:
-        super()._keep(outputs, ids, places)
-        nbytes = weigh(outputs) + (0 if ids is None else weigh(ids))
+    def _keep(self, step: StepOutputs) -> None:
+        self._keep_plain(StepOutputs(step.batch_idx, to_plain(step.outputs), step.ids, step.sizes))
+
+    def _keep_plain(self, step: StepOutputs) -> None:
+        if step.outputs is None:
+            return
+        self._waiting.append(step)
+        nbytes = weigh(step.outputs) + (0 if step.ids is None else weigh(step.ids))
         self.nbytes += nbytes
         self._waiting_bytes += nbytes + 2 * OBJECT_BYTES
-        # The first rows show at once whether the format can hold them.
-        if self._waiting_bytes >= self._room or self.empty is None:
+        # Steps 1, 2, 4, ... show early whether the format can hold them.
+        if self._waiting_bytes >= self._room or len(self._waiting) >= self._encoded_steps:
             self._flush()
+
+    def _describe(self) -> ColumnType | None:
+        self._flush()
+        return self._trial.type
+
+    def _compare(self, comm: CommContext, call: str, descriptions: Sequence[Any]) -> None:
+        joined = type(self.format)()
+        joined.widen(*(ColumnType.from_json(each) for each in descriptions if each))
+
+    def _flush(self) -> None:
+        steps = self._waiting
+        if not steps:
+            return
+        self._format_before = copy.copy(self._trial)
+        for step in steps:
+            self._survey(step)
+        if self._unsettled is None and self.lists.is_settled:
+            self._store(steps)
+        else:
+            if self._unsettled is None:
+                self._unsettled, self._trial = scratch_file(self.folder), copy.copy(self.format)
+                self._settled_order_warning = self.order_warning
+            self._encode(steps, self._trial)
+            with naming_the_folder(self.folder):
+                append_record(self._unsettled, [tuple(step) for step in steps])
+        self._encoded_steps += len(steps)
+        self._waiting, self._waiting_bytes = [], 0
+
+    def _first_refused(self) -> StepOutputs:
+        """After ``_flush`` has failed, the waiting step that is to blame."""
+        trial = copy.copy(self._format_before)
+        for step in self._waiting:
+            try:
+                self._encode([step], trial)
+            except (TypeError, ValueError):
+                return step
+        return self._waiting[0]
+
+    def _store(self, steps: list[StepOutputs]) -> None:
+        if (chunk := self._encode(steps, self.format)) is not None:
+            self._runs.add(chunk, self.id_type)
+            self.rows += len(chunk)
+
+    def _encode(self, steps: list[StepOutputs], format: Format) -> Chunk | None:
+        if not (real := list(filter(None, map(self._real_rows, steps)))):
+            return None
+        columns, keys, positions = zip(*real, strict=True)
+        table = format.concat([format.encode(alike) for alike in join_alike(columns)])
+        return Chunk.of(format, np.concatenate(keys), np.concatenate(positions), table)
 
     def _real_rows(self, step: StepOutputs) -> tuple[Columns, Keys, NDArray[np.int64]] | None:
         """The columns without padding, with each row's key and position. None if none is left."""
-        columns, rows = named_columns(step.outputs, step.ids)
-        positions = step.positions_of(rows)
+        outputs = self.lists.as_columns(step.outputs)
+        columns, rows = named_columns(outputs, step.ids)
+        of_samples = self._positions(step, outputs)
+        positions = positions_of(of_samples, rows)
         if step.ids is None and columns:
-            if step.positions is None:
+            if of_samples is None:
                 self.order_warning = UNKNOWN_ORDER
-            elif len(step.positions) != rows:
+            elif len(of_samples) != rows:
                 self.order_warning = _UNMATCHED
             elif positions[-1] == PADDING:
                 positions = positions[positions != PADDING]
-                columns = first_rows(columns, len(positions))
+                columns = {name: column[: len(positions)] for name, column in columns.items()}
         if not (columns and len(positions)):
             return None
-        return columns, positions if step.ids is None else step.ids, positions
-
-    def _encode_waiting(self) -> Chunk | None:
-        self._waiting_bytes = 0
-        if not (steps := list(filter(None, map(self._real_rows, self._take_waiting())))):
-            return None
-        columns, keys, positions = zip(*steps, strict=True)
-        tables = [self.format.encode(alike) for alike in join_alike(columns)]
-        self.empty = functools.reduce(self.format.widen, tables, self.empty)
-        table = self.format.concat(tables) if len(tables) > 1 else tables[0]
-        return Chunk(np.concatenate(keys), np.concatenate(positions), table)
-
-    def _flush(self) -> None:
-        if (chunk := self._encode_waiting()) is None:
-            return
-        self.rows += len(chunk)
-        continues = self._last_key is not None
-        if self._id_key is not None:
-            chunk = sort(self.format, chunk)
-            continues = continues and bool(chunk.keys[:1] > self._last_key)
-        self._last_key = chunk.keys[-1:].copy()
-        self._levels[0].write([chunk], self._chunk_bytes, continues)
-        for depth, level in enumerate(self._levels):
-            if len(level.spans) < _RUNS_IN_A_MERGE:
-                break
-            if level is self._levels[-1]:
-                self._levels.append(_Level(self.format, self._folder))
-            merged = merge(self.format, level.runs(), _CHUNK_BYTES)
-            self._levels[depth + 1].write(merged, self._chunk_bytes)
-            level.clear()
-            self._last_key = None
-
-
-def in_arrival_order(chunks: Iterable[Chunk], first_key: int) -> Iterator[Chunk]:
-    for chunk in chunks:
-        yield dataclasses.replace(chunk, keys=first_key + np.arange(len(chunk), dtype=np.int64))
-        first_key += len(chunk)
-
-
-class _Level:
-    """Sorted runs in a file with no name, which the system removes even after a crash."""
-
-    def __init__(self, format: Format, folder: pathlib.Path | None) -> None:
-        self.spans: list[tuple[int, int]] = []
-        self._format, self._folder = format, folder or tempfile.gettempdir()
-        with self._naming_the_folder():
-            self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-
-    def write(self, chunks: Iterable[Chunk], chunk_bytes: int, continues: bool = False) -> None:
-        end = self._file.seek(self.spans[-1][1] if self.spans else 0)
-        start = self.spans.pop()[0] if continues else end
-        with self._naming_the_folder():
-            for chunk in chunks:
-                rows = -(-len(chunk) // max(1, int(chunk.nbytes // chunk_bytes)))
-                for first in range(0, len(chunk), rows):
-                    pickle.dump(chunk[first : first + rows].dump(self._format), self._file, 5)
-            self._file.flush()
-        self.spans.append((start, self._file.tell()))
-
-    def runs(self) -> list[Iterator[Chunk]]:
-        return [self._read(*span) for span in self.spans]
-
-    def clear(self) -> None:
-        self.spans = []
-        self._file.truncate(0)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk refuses the buffer once more
-            self._file.close()
-
-    def _read(self, offset: int, end: int) -> Iterator[Chunk]:
-        while offset < end:
-            self._file.seek(offset)
-            dumped = pickle.load(self._file)
-            offset = self._file.tell()
-            yield Chunk.load(self._format, dumped)
-
-    @contextlib.contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Cannot keep predictions in {self._folder}: {error.strerror}. Choose another "
-                "folder with scratch_dir=.",
-            ) from error
+        keys = positions if step.ids is None else as_id_type(step.ids, self.id_type)
+        return columns, keys, positions

@@ -1,13 +1,9 @@
 """Contrastive losses over the batch of all ranks, in memory that grows linearly with it."""
 
-from lightning_gather.losses._functional import (
-    clip_loss,
-    info_nce_loss,
-    nt_xent_loss,
-    siglip_loss,
-    supcon_loss,
-)
+from lightning_gather.losses._distillation import distillation_loss
+from lightning_gather.losses._functional import clip_loss, nt_xent_loss, siglip_loss, supcon_loss
 from lightning_gather.losses._grad_cache import chunked_forward
+from lightning_gather.losses._info_nce import info_nce_loss
 from lightning_gather.losses._matryoshka import MatryoshkaLoss
 from lightning_gather.losses._modules import (
     CLIPLoss,
@@ -28,6 +24,7 @@ __all__ = [
     "SupConLoss",
     "chunked_forward",
     "clip_loss",
+    "distillation_loss",
     "info_nce_loss",
     "nt_xent_loss",
     "siglip_loss",

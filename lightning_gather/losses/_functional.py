@@ -1,28 +1,33 @@
 """The losses as functions, for models that own their temperature.
 
-Each describes a rank's share of the batch, and names the core that scores it.
+Each names its inputs, and lists the blocks of logits that it scores.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lightning_gather._similarity import Impl, Mask
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.losses._batch import Batch
-from lightning_gather.losses._evaluation import evaluate
-from lightning_gather.losses._graph import Outcome
+from lightning_gather.losses._engine import (
+    Block,
+    GlobalBatch,
+    LossInputs,
+    Outcome,
+    Source,
+    evaluate,
+    labelled_softmax,
+    paired_sigmoid,
+    paired_softmax,
+)
 from lightning_gather.losses._inputs import (
     check_smoothing,
     checked_ids,
-    checked_negatives,
     checked_pairs,
     checked_vectors,
 )
-from lightning_gather.losses._keys import Keys, keys_of
-from lightning_gather.losses._share import Settings, Share
-from lightning_gather.losses._sigmoid import paired_sigmoid
-from lightning_gather.losses._softmax import labelled_softmax, paired_softmax
-from lightning_gather.losses._tiles._choice import Impl
 
 
 @never_compiled
@@ -36,7 +41,8 @@ def clip_loss(
     normalize: bool = True,
     group: ProcessGroup | None = None,
     impl: Impl = "auto",
-) -> Tensor:
+    return_stats: bool = False,
+) -> Any:
     """CLIP's loss over the pairs of all ranks: the mean cross-entropy of both directions.
 
     Every rank of the group must call this, with any number of pairs or none, and gets the global
@@ -52,7 +58,9 @@ def clip_loss(
         label_smoothing: The share of each target that is spread over its candidates.
         normalize: Scale rows to unit length first.
         group: The ranks that share the batch. By default the strategy's, or else the world.
-        impl: The tile kernels: ``"torch"``, which ``"auto"`` picks, or ``"triton"``.
+        impl: The kernels: ``"torch"``, ``"triton"``, or ``"auto"`` for Triton on CUDA.
+        return_stats: Return ``(loss, stats)``. ``stats["accuracy"]`` is the share of all rows of
+            ``a`` whose positive beats every negative, and ``"reverse_accuracy"`` that of ``b``.
 
     Returns:
         A scalar in float32, or in float64 for such inputs.
@@ -62,17 +70,19 @@ def clip_loss(
         tensor(0.3408)
     """
 
-    def describe() -> Share:
+    accuracies = {"accuracy": slice(0, 1), "reverse_accuracy": slice(1, 2)} if return_stats else {}
+
+    def describe() -> LossInputs:
         check_smoothing(label_smoothing)
-        return Share(*checked_pairs(a=a, b=b), "b", ids=checked_ids("ids", ids, a))
+        return _two_towers(a, b, ids, normalize, logit_scale=logit_scale)
 
-    def core(batch: Batch) -> Outcome:
-        return paired_softmax(batch, keys_of(batch), both_ways=True, smoothing=label_smoothing)
+    def score(batch: GlobalBatch) -> Outcome:
+        block = Block("a", "b", batch.pair_mask("ids"), column_softmax=1)
+        return paired_softmax(batch, [block], smoothing=label_smoothing, accuracies=accuracies)
 
-    settings = Settings(logit_scale, normalize, impl)
-    return evaluate(
-        "clip_loss", describe, core, settings, group, label_smoothing=label_smoothing or 0
-    )
+    agreed = {"label_smoothing": label_smoothing or 0, "return_stats": bool(return_stats)}
+    agreed["normalize"] = bool(normalize)
+    return evaluate("clip_loss", describe, score, impl, group, accuracies, **agreed)
 
 
 @never_compiled
@@ -97,68 +107,13 @@ def siglip_loss(
         tensor(0.6933)
     """
 
-    def describe() -> Share:
-        return Share(*checked_pairs(a=a, b=b), "b", ids=checked_ids("ids", ids, a))
+    def describe() -> LossInputs:
+        return _two_towers(a, b, ids, normalize, logit_scale=logit_scale, logit_bias=logit_bias)
 
-    def core(batch: Batch) -> Outcome:
-        return paired_sigmoid(batch, keys_of(batch))
+    def score(batch: GlobalBatch) -> Outcome:
+        return paired_sigmoid(batch, [Block("a", "b", batch.pair_mask("ids"))])
 
-    settings = Settings(logit_scale, normalize, impl, logit_bias)
-    return evaluate("siglip_loss", describe, core, settings, group)
-
-
-@never_compiled
-def info_nce_loss(
-    queries: Tensor,
-    documents: Tensor,
-    logit_scale: float | Tensor,
-    *,
-    negatives: Tensor | None = None,
-    ids: Tensor | None = None,
-    negative_ids: Tensor | None = None,
-    label_smoothing: float = 0.0,
-    normalize: bool = True,
-    group: ProcessGroup | None = None,
-    impl: Impl = "auto",
-) -> Tensor:
-    """The mean cross-entropy of each query over the documents and hard negatives of all ranks.
-
-    The other arguments, the result and the gradient rule are those of :func:`clip_loss`. Every rank
-    must call this.
-
-    Args:
-        queries: ``(n, d)``. Row i matches row i of ``documents``.
-        documents: ``(n, d)``.
-        negatives: ``(m, d)`` or ``(n, k, d)``, in any number on each rank. All queries see all.
-        ids: ``(n,)`` integers that name the documents. A candidate with the id of a query's own
-            document is left out of that query's negatives.
-        negative_ids: The same for ``negatives``: ``(m,)`` or ``(n, k)``. It needs ``ids``.
-
-    Example:
-        >>> info_nce_loss(torch.eye(4), torch.eye(4), 2.0, negatives=torch.ones(1, 4))
-        tensor(0.5732)
-    """
-
-    def describe() -> Share:
-        check_smoothing(label_smoothing)
-        rows, columns = checked_pairs(queries=queries, documents=documents)
-        share = Share(rows, columns, "documents", ids=checked_ids("ids", ids, rows))
-        if negatives is None:
-            if negative_ids is not None and len(negative_ids):
-                raise ValueError("negative_ids needs negatives, but negatives is None.")
-            return share
-        return share._replace(
-            negatives=checked_negatives(negatives, columns),
-            negative_ids=checked_ids("negative_ids", negative_ids, negatives),
-        )
-
-    def core(batch: Batch) -> Outcome:
-        return paired_softmax(batch, keys_of(batch), both_ways=False, smoothing=label_smoothing)
-
-    settings = Settings(logit_scale, normalize, impl)
-    return evaluate(
-        "info_nce_loss", describe, core, settings, group, label_smoothing=label_smoothing or 0
-    )
+    return evaluate("siglip_loss", describe, score, impl, group, normalize=bool(normalize))
 
 
 @never_compiled
@@ -181,19 +136,23 @@ def nt_xent_loss(
         tensor(0.5944)
     """
 
-    def describe() -> Share:
+    name = "the stack of view1 and view2"
+
+    def describe() -> LossInputs:
         first, second = checked_pairs(view1=view1, view2=view2)
         if not len(first):
             second = second.view_as(first)
         views = torch.stack([first, second], dim=1).flatten(0, 1)  # a sample's two are neighbours
         neighbours = torch.arange(len(views), device=views.device) ^ 1
-        return Share(views, None, "the stack of view1 and view2", partners=neighbours)
+        sources, numbers = {name: Source(views, is_gathered=True)}, {"logit_scale": logit_scale}
+        return LossInputs(sources, numbers, normalize, ((name, name),), neighbours)
 
-    def core(batch: Batch) -> Outcome:
-        samples = torch.arange(batch.size, device=batch.logits.rows.values.device) // 2
-        return paired_softmax(batch, Keys(samples, batch.size), both_ways=True)
+    def score(batch: GlobalBatch) -> Outcome:
+        samples = torch.arange(batch.size, device=batch.like.device) // 2
+        mask = Mask(keys=((samples[batch.own], samples),))
+        return paired_softmax(batch, [Block(name, name, mask, column_softmax=1)])
 
-    return evaluate("nt_xent_loss", describe, core, Settings(logit_scale, normalize, impl), group)
+    return evaluate("nt_xent_loss", describe, score, impl, group, normalize=bool(normalize))
 
 
 @never_compiled
@@ -220,17 +179,30 @@ def supcon_loss(
         tensor(0.2395)
     """
 
-    def describe() -> Share:
+    def describe() -> LossInputs:
         rows = checked_vectors("features", features, grouped=True)
         ids = checked_ids("labels", labels, features if features.ndim < 3 else features.flatten(1))
         if ids is None and len(rows):
             raise TypeError("labels must hold integers, but got None.")
         if ids is not None and features.ndim == 3:
             ids = ids.repeat_interleave(features.shape[1])
-        return Share(rows, None, "features", partners=None, ids=ids)
+        sources, numbers = (
+            {"features": Source(rows, is_gathered=True)},
+            {"logit_scale": logit_scale},
+        )
+        return LossInputs(sources, numbers, normalize, ids={"labels": ids})
 
-    def core(batch: Batch) -> Outcome:
-        assert batch.ids is not None
-        return labelled_softmax(batch, Keys(batch.ids, batch.size))
+    def score(batch: GlobalBatch) -> Outcome:
+        every = batch.ids("labels", "features")
+        assert every is not None
+        block = Block("features", "features", batch.pair_mask(), column_softmax=1)
+        return labelled_softmax(batch, block._replace(labels=(every[batch.own], every)))
 
-    return evaluate("supcon_loss", describe, core, Settings(logit_scale, normalize, impl), group)
+    return evaluate("supcon_loss", describe, score, impl, group, normalize=bool(normalize))
+
+
+def _two_towers(a: Any, b: Any, ids: Any, normalize: bool, **numbers: Tensor | float) -> LossInputs:
+    rows, columns = checked_pairs(a=a, b=b)
+    sources = {"a": Source(rows), "b": Source(columns, is_gathered=True)}
+    ids = {"ids": checked_ids("ids", ids, a)}
+    return LossInputs(sources, numbers, normalize, (("a", "b"),), ids=ids)

@@ -4,8 +4,9 @@ import math
 from numbers import Real
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from lightning_gather._tree import read_ids
 
 
 def checked_vectors(name: str, given: Any, *, grouped: bool = False) -> Tensor:
@@ -34,32 +35,27 @@ def checked_pairs(**sides: Any) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def checked_negatives(given: Any, documents: Tensor) -> Tensor:
-    negatives = checked_vectors("negatives", given, grouped=True)
+def checked_negatives(name: str, given: Any, documents: Tensor) -> Tensor:
+    negatives = checked_vectors(name, given, grouped=True)
     if len(negatives) and len(documents):
-        names = "negatives and documents"
+        names = f"{name} and documents"
         _check_equal(f"{names} must have one width", negatives.shape[1], documents.shape[1])
         _check_equal(f"{names} must be on one device", negatives.device, documents.device)
     return negatives
 
 
+def check_same_rows(**sides: Tensor) -> None:
+    """Two models' embeddings of the same things, which may differ in width."""
+    (first, second), names = sides.values(), " and ".join(sides)
+    _check_equal(f"{names} must have one number of rows", len(first), len(second))
+    if len(first):
+        _check_equal(f"{names} must be on one device", first.device, second.device)
+
+
 def checked_ids(name: str, ids: Any, vectors: Tensor) -> Tensor | None:
     """One int64 for each of ``vectors``. For ``(n, k, d)`` those may come as ``(n, k)`` too."""
-    if ids is None:
-        return None
-    try:
-        ids = torch.as_tensor(ids)
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must hold integers, but got {ids!r:.60}.") from None
-    if ids.numel() and (ids.is_floating_point() or ids.is_complex()):
-        raise TypeError(f"{name} must hold integers, but got {ids.dtype}.")
-    shape = tuple(vectors.shape[:-1] or vectors.shape)
-    count = math.prod(shape)
-    if ids.shape not in (shape, (count,)) and (count or ids.numel()):
-        raise ValueError(
-            f"{name} must have shape {shape}, one for each row, but got {tuple(ids.shape)}."
-        )
-    return ids.to(vectors.device, torch.int64).reshape(-1)
+    shape = vectors.shape[:-1] or vectors.shape
+    return None if ids is None else read_ids(ids, name, shape, vectors.device)
 
 
 def check_number(name: str, value: Any) -> None:

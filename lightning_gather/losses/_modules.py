@@ -1,21 +1,24 @@
 """The losses as modules that own their temperature."""
 
 import math
+from collections.abc import Collection, Sequence
 from numbers import Real
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lightning_gather._similarity import Impl
+from lightning_gather.losses._directions import DEFAULT_DIRECTIONS, PartitionMode, Recipe
 from lightning_gather.losses._functional import (
     clip_loss,
-    info_nce_loss,
     nt_xent_loss,
     siglip_loss,
     supcon_loss,
 )
+from lightning_gather.losses._info_nce import info_nce_loss
 from lightning_gather.losses._inputs import check_smoothing
 from lightning_gather.losses._temperature import TemperatureLoss
-from lightning_gather.losses._tiles._choice import Impl
 
 
 class CLIPLoss(TemperatureLoss):
@@ -28,7 +31,7 @@ class CLIPLoss(TemperatureLoss):
         temperature: The starting value.
         learn_temperature: Whether ``log_scale`` is a parameter or a buffer.
         max_logit_scale: The bound on a learned 1 / temperature, or None for no bound.
-        label_smoothing, normalize, group, impl: As for :func:`clip_loss`.
+        label_smoothing, normalize, group, impl, return_stats: As for :func:`clip_loss`.
 
     Example:
         >>> import torch
@@ -38,6 +41,8 @@ class CLIPLoss(TemperatureLoss):
         >>> loss.temperature
         tensor(0.5000)
     """
+
+    return_stats = False  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -49,15 +54,24 @@ class CLIPLoss(TemperatureLoss):
         normalize: bool = True,
         group: ProcessGroup | None = None,
         impl: Impl = "auto",
+        return_stats: bool = False,
     ) -> None:
         super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
         check_smoothing(label_smoothing)
         self.label_smoothing = label_smoothing
+        self.return_stats = return_stats
 
-    def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Tensor:
+    def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Any:
         """The global loss for this rank's ``(n, d)`` pairs. Every rank must call this."""
-        scale, smoothing = self._logit_scale(), self.label_smoothing
-        return clip_loss(a, b, scale, ids=ids, label_smoothing=smoothing, **self._options())
+        return clip_loss(
+            a,
+            b,
+            self._logit_scale(),
+            ids=ids,
+            label_smoothing=self.label_smoothing,
+            return_stats=self.return_stats,
+            **self._options(),
+        )
 
 
 class SigLIPLoss(TemperatureLoss):
@@ -91,7 +105,17 @@ class SigLIPLoss(TemperatureLoss):
 
 
 class InfoNCELoss(TemperatureLoss):
-    """:func:`info_nce_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+    """:func:`info_nce_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments.
+
+    The function's settings go to the constructor, and its tensors to the call.
+    """
+
+    # For modules that were pickled without them.
+    in_batch = True
+    directions: Collection[str] = DEFAULT_DIRECTIONS
+    partition_mode: PartitionMode = "joint"
+    false_negative_margin: float | None = None
+    return_stats = False
 
     def __init__(
         self,
@@ -103,10 +127,21 @@ class InfoNCELoss(TemperatureLoss):
         normalize: bool = True,
         group: ProcessGroup | None = None,
         impl: Impl = "auto",
+        in_batch: bool = True,
+        directions: Collection[str] = DEFAULT_DIRECTIONS,
+        partition_mode: PartitionMode = "joint",
+        false_negative_margin: float | None = None,
+        return_stats: bool = False,
     ) -> None:
         super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
         check_smoothing(label_smoothing)
+        Recipe(directions, partition_mode, in_batch, false_negative_margin).check()
         self.label_smoothing = label_smoothing
+        self.in_batch = in_batch
+        self.directions = tuple(directions)
+        self.partition_mode = partition_mode
+        self.false_negative_margin = false_negative_margin
+        self.return_stats = return_stats
 
     def forward(
         self,
@@ -115,7 +150,11 @@ class InfoNCELoss(TemperatureLoss):
         negatives: Tensor | None = None,
         ids: Tensor | None = None,
         negative_ids: Tensor | None = None,
-    ) -> Tensor:
+        *,
+        query_ids: Tensor | None = None,
+        shared_negatives: Tensor | None = None,
+        guide: Sequence[Tensor] | None = None,
+    ) -> Any:
         """The global loss for this rank's pairs and hard negatives. Every rank must call this."""
         return info_nce_loss(
             queries,
@@ -124,7 +163,15 @@ class InfoNCELoss(TemperatureLoss):
             negatives=negatives,
             ids=ids,
             negative_ids=negative_ids,
+            query_ids=query_ids,
+            shared_negatives=shared_negatives,
+            guide=guide,
             label_smoothing=self.label_smoothing,
+            in_batch=self.in_batch,
+            directions=self.directions,
+            partition_mode=self.partition_mode,
+            false_negative_margin=self.false_negative_margin,
+            return_stats=self.return_stats,
             **self._options(),
         )
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lightning_gather._precision import accumulation_dtype
+from lightning_gather._similarity import Impl, check_impl
 from lightning_gather.losses._inputs import check_positive
-from lightning_gather.losses._tiles._choice import Impl, check_impl
 
 
 class TemperatureLoss(nn.Module):

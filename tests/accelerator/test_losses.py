@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lightning_gather import all_gather, losses
+from lightning_gather._similarity import _torch_kernels
 from lightning_gather.compat import get_rank, get_world_size
-from lightning_gather.losses._tiles import _torch_kernels
 from tests.accelerator.checks import assert_near, own_part, splits, waits_in
 from tests.accelerator.pool import own_device
 from tests.losses import dense

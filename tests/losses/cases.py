@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gather import losses
-from lightning_gather.losses._tiles import _products, _torch_kernels
-from lightning_gather.losses._tiles._interface import Tiling
+from lightning_gather._similarity import _products, _torch_kernels
+from lightning_gather._similarity._interface import Tiling
 from tests.checks import algorithms_of, own_rows
 from tests.losses import dense
 
@@ -36,6 +36,8 @@ class Case(NamedTuple):
 
     def to(self, dtype):
         def convert(name, value):
+            if name == "guide":
+                return tuple(each.to(dtype) for each in value)
             return value.to(dtype) if _is_float(value) and name not in NUMBERS else value
 
         return self._replace(arguments={k: convert(k, v) for k, v in self.arguments.items()})
@@ -74,6 +76,55 @@ def random_case(loss, seed, scales, most_rows=9, widths=(2, 7)):
     return Case(loss, arguments, split, negative_split, backend=draw.choice(["gloo", "nccl"]))
 
 
+def random_recipe(seed, scales, most_rows=9, widths=(2, 7)):
+    """InfoNCE with any of its options, on a split that often has an empty rank."""
+    case = random_case("info_nce_loss", seed, scales, most_rows, widths)
+    draw, arguments, (rows, width) = (
+        random.Random(-seed),
+        case.arguments,
+        case.arguments["queries"].shape,
+    )
+
+    def vectors(*shape):
+        return torch.randn(shape, dtype=torch.float64)
+
+    others = ["doc_to_query", "query_to_query", "doc_to_doc"]
+    chosen = draw.choice([[], others[:1], draw.sample(others, draw.randint(1, 3))])
+    arguments["directions"] = (*chosen, "query_to_doc")
+    if len(chosen) < 2 and chosen == others[: len(chosen)] and draw.random() < 0.5:
+        arguments["partition_mode"] = "per_direction"
+    if draw.random() < 0.4:
+        arguments["negatives"] = vectors(rows, draw.randint(1, 2), width)
+        case = case._replace(negative_split=case.split)
+        if "negative_ids" in arguments:
+            shape = arguments["negatives"].shape[:2]
+            arguments["negative_ids"] = arguments["ids"][torch.randint(rows, shape)]
+    if draw.random() < 0.4:
+        arguments["query_ids"] = torch.randint(rows, (rows,)) - 2**62
+    if draw.random() < 0.5:
+        arguments["false_negative_margin"] = draw.choice([-0.3, 0.0, 0.1])
+    if draw.random() < 0.3:
+        given = [arguments[x] for x in ("queries", "documents", "negatives") if x in arguments]
+        arguments["guide"] = tuple(vectors(*each.shape[:-1], 3) for each in given)
+    elif draw.random() < 0.5:
+        arguments["shared_negatives"] = vectors(draw.choice([0, 1, most_rows]), width)
+    if draw.random() < 0.3 and {"negatives", "shared_negatives"} & arguments.keys():
+        arguments["in_batch"] = False
+    arguments["return_stats"] = draw.random() < 0.5
+    names = [x for x in ("queries", "documents", "negatives", "logit_scale") if x in arguments]
+    return case._replace(frozen=draw.sample(names, draw.choice([0, 0, 1, 2])))
+
+
+def random_distillation(seed, scales, most_rows=9, widths=(2, 7)):
+    case, draw = random_case("clip_loss", seed, scales, most_rows, widths), random.Random(-seed)
+    teacher = arguments_for("clip_loss", sum(case.split), 4, draw.choice(scales))
+    arguments = {name: case.arguments[name] for name in ("a", "b", "logit_scale", "normalize")}
+    arguments |= {f"teacher_{name}": value for name, value in teacher.items()}
+    arguments["both_directions"] = draw.random() < 0.6
+    frozen = draw.choice([(), (), ("a",), ("b",), ("a", "b")])
+    return case._replace(loss="distillation_loss", arguments=arguments, frozen=frozen)
+
+
 def value_and_gradients(function, arguments, frozen=(), **options):
     """The loss and each gradient by name; None for those in ``frozen``."""
     dtype = torch.promote_types(next(iter(arguments.values())).dtype, torch.float32)
@@ -85,8 +136,9 @@ def value_and_gradients(function, arguments, frozen=(), **options):
     for name, leaf in leaves.items():
         leaf.requires_grad_(name not in frozen)
     value = function(**arguments | leaves | options)
+    value, stats = value if isinstance(value, tuple) else (value, {})
     value.backward()
-    return {"loss": value.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
+    return {"loss": value.detach(), **stats} | {name: leaf.grad for name, leaf in leaves.items()}
 
 
 def densely(case):
@@ -99,6 +151,10 @@ def in_one_process(case, **options):
 
 def own_part(case):
     def share(name, value):
+        if name == "guide":
+            return tuple(map(share, ("queries", "documents", "negatives"), value))
+        if name == "shared_negatives":
+            return value
         split = case.negative_split if name.startswith("negative") else case.split
         return own_rows(value, split) if isinstance(value, torch.Tensor) else value
 
@@ -150,13 +206,18 @@ class WideProducts(TorchDispatchMode):
 
     def __enter__(self):
         _products.has_wide_products.cache_clear()
+        _products.has_wide_sums.cache_clear()
         return super().__enter__()
 
     def __exit__(self, *error):
         _products.has_wide_products.cache_clear()
+        _products.has_wide_sums.cache_clear()
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "addmm.dtype_out":
+            self.used += 1
+            return torch.addmm(*(each.float() for each in args[:3]), **kwargs)
         if function.__name__ not in ("mm.dtype", "mm.dtype_out"):
             return function(*args, **(kwargs or {}))
         left, right, dtype = args

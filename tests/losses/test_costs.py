@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gather import losses
-from lightning_gather.losses._tiles._interface import Tiling
+from lightning_gather._similarity._interface import Tiling
 from tests.checks import algorithms_of, assert_close, recorded_calls
 from tests.losses.cases import (
     LOSSES,
@@ -86,29 +86,3 @@ def test_exchanges_of_a_batch_that_rides_in_the_header(ranks, backend):
         for case, count in zip(cases, [3, 2, 2, 3, 3], strict=True)
     ]
     assert_close(ranks.run(count_exchanges, cases), [expected] * 3)
-
-
-class Reads(TorchDispatchMode):
-    """Runs on tensors with no data, where any wait for a value is an error, except one transfer."""
-
-    transfers = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is torch.ops.aten._to_copy.default and str(kwargs.get("device")) == "cpu":
-            self.transfers += 1
-            return torch.ones(args[0].shape)
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_a_call_waits_for_the_device_once(loss):
-    options = {"ids": torch.arange(6)} if loss in LOSSES[:3] else {}
-    arguments = {
-        name: torch.as_tensor(value).to("meta")
-        for name, value in arguments_for(loss, 6, negatives=2, **options).items()
-    }
-    for value in arguments.values():
-        value.requires_grad_(value.is_floating_point())
-    with Reads() as seen:
-        getattr(losses, loss)(**arguments).backward()
-    assert seen.transfers == 1

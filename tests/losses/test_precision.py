@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_gather import losses
-from lightning_gather.losses._tiles import _torch_kernels
+from lightning_gather._similarity import _torch_kernels
 from tests.checks import assert_close
 from tests.losses.cases import (
     LOSSES,

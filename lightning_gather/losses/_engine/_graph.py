@@ -1,65 +1,82 @@
 """Puts a loss whose gradients are already known into the autograd graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_gather._comm import current_step, graph_anchor
+from lightning_gather._comm import StepState, graph_anchor
 
 
 class Outcome(NamedTuple):
     loss: Tensor
-    # By input: in its shape, or one number for all its elements. None if it is empty or needs none.
-    gradients: Sequence[Tensor | None]
+    # By input: in its shape, or one number for all its elements. An empty input may have none.
+    gradients: dict[str, Tensor]
+    stats: dict[str, Tensor]
 
 
 def needs_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def attach_gradients(outcome: Outcome, inputs: Sequence[Any]) -> Tensor:
-    """Return the loss as a function of ``inputs``, even where none of them needs a gradient.
+def attach_gradients(
+    loss: Tensor,
+    gradients: Mapping[str, Tensor],
+    vectors: Mapping[str, Any],
+    numbers: Mapping[str, Any],
+    step: StepState,
+) -> Tensor:
+    """Return the loss as a function of the inputs, even where none of them needs a gradient.
 
     The backward pass only scales the gradients. It does not communicate, so it cannot fall out of
     step with DDP's own collectives, or wait for an empty rank.
     """
     if not torch.is_grad_enabled():
-        return outcome.loss
-    needed = [
-        pair for pair in zip(inputs, outcome.gradients, strict=True) if needs_gradient(pair[0])
-    ]
+        return loss
+    needed = {
+        name: given for name, given in {**vectors, **numbers}.items() if needs_gradient(given)
+    }
     known = [
-        given.detach() if gradient is None else gradient.expand(given.shape)
-        for given, gradient in needed
+        gradients[name].expand(given.shape) if given.numel() else given.detach()
+        for name, given in needed.items()
     ]
-    results = [outcome.loss, *known]
-    loss, _ = _KnownGradients.apply(results, graph_anchor(), *(given for given, _ in needed))
-    return loss
+    results = _Results(loss, known, [name in vectors for name in needed], step)
+    return _KnownGradients.apply(results, graph_anchor(), *needed.values())[0]
+
+
+class _Results(NamedTuple):
+    loss: Tensor
+    gradients: list[Tensor]
+    is_local: list[bool]
+    step: StepState
 
 
 class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, results: list[Tensor], anchor: Tensor, *inputs: Tensor
+        ctx: Any, results: _Results, anchor: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        loss, *gradients = results
         link = anchor.new_empty(0)  # as an output, it leads to the inputs without holding them
-        ctx.save_for_backward(link, *gradients)
-        ctx.step, ctx.is_local = current_step(), [given.ndim == 2 for given in inputs]
+        ctx.save_for_backward(link, *results.gradients)
+        ctx.is_local, ctx.step = results.is_local, results.step
         ctx.devices = [given.device for given in inputs]
-        return loss, link
+        return results.loss, link
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         link, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True
             gradients = [_NoSecondDerivative.apply(gradient, link) for gradient in gradients]
+        # Exact training weighs the ranks' losses, and the weights average to 1. A replicated number
+        # gets that average. A vector's gradient comes from this rank alone, so it sheds the weight.
+        rank_weight = ctx.step.loss_weight
+        for_local = weight if rank_weight in (0, 1) else weight / rank_weight
         # The weight applies in full precision; autograd then rounds to each input's dtype.
-        own = weight / (ctx.step.loss_weight or 1)
         scaled = [
-            (gradient * (own if is_local else weight).to(gradient.device)).to(device)
+            (gradient * (for_local if is_local else weight)).to(device)
+            if gradient.numel()
+            else gradient
             for gradient, device, is_local in zip(gradients, ctx.devices, ctx.is_local, strict=True)
         ]
         return None, None, *scaled

@@ -7,13 +7,15 @@ so that rows begin at an offset, and prints the number of cases that each has ch
 import contextlib
 import multiprocessing
 import sys
+import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from lightning_gather.losses._tiles import _triton_kernels
-from lightning_gather.losses._tiles._interface import Tiling
+from lightning_gather._similarity import _choice, _triton_kernels
+from lightning_gather._similarity._interface import Tiling
+from tests.checks import assert_same
 from tests.losses.cases import (
     LOSSES,
     Case,
@@ -21,9 +23,12 @@ from tests.losses.cases import (
     arguments_for,
     in_one_process,
     own_part,
+    random_distillation,
+    random_recipe,
     relative_errors,
 )
 from tests.ranks import GROUP_TIMEOUT
+from tests.similarity.kinds import HAS_HALF_PRODUCTS, KINDS
 
 BLOCKS = Tiling(side=192, kept_bytes=2**17)  # several blocks in a tile, and some tiles kept
 SLIVERS = Tiling(side=4, kept_bytes=100)
@@ -32,7 +37,7 @@ SLIVERS = Tiling(side=4, kept_bytes=100)
 def cases():
     torch.manual_seed(0)
     dtypes = [torch.float32]
-    if "dtype_out" in torch.ops.aten.mm.overloads():
+    if HAS_HALF_PRODUCTS:
         dtypes += [torch.float16, torch.bfloat16]
     for loss in LOSSES:
         smoothing = {"label_smoothing": 0.1} if loss in ("clip_loss", "info_nce_loss") else {}
@@ -46,6 +51,11 @@ def cases():
             small = arguments_for(loss, 5, 3, noise=5, negatives=2, **options)
             split = (0, 5) if dtype == torch.bfloat16 else (4, 1)
             yield Case(loss, small, split, (1, 1)).to(dtype), SLIVERS
+    for seed in range(12):
+        make = random_distillation if seed < 3 else random_recipe
+        case = make(seed, [3.0, 30.0], most_rows=5, widths=[7]).to(dtypes[seed % len(dtypes)])
+        splits = [(first, second + third) for first, second, third in case[2:4]]
+        yield case._replace(split=splits[0], negative_split=splits[1]), BLOCKS
 
 
 def check_rank(rank, store):
@@ -59,19 +69,36 @@ def check_rank(rank, store):
         with (
             WideProducts() if is_half else contextlib.nullcontext(),
             mock.patch.object(_triton_kernels, "TILING", tiling),
-            mock.patch.object(
-                kernels, "_launch", autospec=True, side_effect=kernels._launch
-            ) as spy,
+            mock.patch.object(kernels, "_visit", autospec=True, side_effect=kernels._visit) as spy,
         ):
             expected = in_one_process(own, impl="torch")
             assert not spy.called
             errors = relative_errors(in_one_process(own, impl="triton"), expected)
-        assert spy.called == bool(len(vectors))
+        assert spy.called == bool(len(vectors)) or "in_batch" in case.arguments
         assert errors["loss"] < 1e-5, (case.loss, errors)
         allowed = 2 * torch.finfo(vectors.dtype).eps if is_half else 2e-4
         assert all(error < allowed for error in errors.values()), (case.loss, vectors.dtype, errors)
     dist.destroy_process_group()
     print(f"checked {len(every_case)} cases", flush=True)
+
+
+def check_the_guard():
+    """``impl="auto"`` takes kernels that pass its check, and checks each kind once."""
+    case = Case("clip_loss", arguments_for("clip_loss", 5)).to(torch.float32)
+    expected = in_one_process(case, impl="triton")
+    with (
+        mock.patch.object(_choice, "has_triton", return_value=True),
+        mock.patch.object(_choice, "_find_fault", wraps=_choice._find_fault) as checks,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(2):
+            assert_same(in_one_process(case), expected)
+        assert checks.call_count == 2  # the vectors' and the tiles'
+        with WideProducts() if HAS_HALF_PRODUCTS else contextlib.nullcontext():
+            for kind in KINDS if HAS_HALF_PRODUCTS else ():
+                assert _choice.passes_check(kind, torch.device("cpu")), kind
+    print("the guard passes", flush=True)
 
 
 if __name__ == "__main__":
@@ -82,6 +109,7 @@ if __name__ == "__main__":
     children = [fork.Process(target=check_rank, args=(rank, sys.argv[1])) for rank in range(2)]
     for child in children:
         child.start()
+    check_the_guard()
     for child in children:
         child.join()
     sys.exit(any(child.exitcode for child in children))

@@ -1,0 +1,94 @@
+"""Which kernels an ``impl`` stands for, and the check under which ``"auto"`` takes Triton."""
+
+import functools
+import importlib.util
+import warnings
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from lightning_gather._similarity import _torch_vectors
+from lightning_gather._similarity._interface import ScoreMatrix, TileKernels, VectorKernels
+from lightning_gather._similarity._samples import TileKind, VectorKind, agree
+from lightning_gather._similarity._torch_kernels import TorchKernels
+
+Impl = Literal["auto", "torch", "triton"]
+TORCH_VECTORS: VectorKernels = _torch_vectors
+
+_WIDEST_ROW = 2**14  # that the registers of one Triton instance hold
+_passed: set[tuple[TileKind | VectorKind, torch.device]] = set()
+_failed: set[torch.device] = set()
+
+
+def check_impl(impl: Any) -> None:
+    if impl not in get_args(Impl):
+        raise ValueError(f"impl must be one of {get_args(Impl)}, but got {impl!r}.")
+
+
+def choose_tile_kernels(impl: Impl, matrix: ScoreMatrix) -> TileKernels:
+    if _takes_triton(impl, TileKind.of(matrix), matrix.logits.rows.values.device):
+        return _triton().TritonKernels(matrix)
+    return TorchKernels(matrix)
+
+
+def choose_vector_kernels(
+    impl: Impl, given: Tensor, dtype: torch.dtype, normalize: bool
+) -> VectorKernels:
+    """For ``(n, d)`` embeddings that become an operand of ``dtype``. Raises if ``impl`` cannot."""
+    kind = VectorKind(dtype, given.dtype, given.shape[1], normalize)
+    if impl == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise ValueError('impl="triton" needs the triton package, which is not installed.')
+        if dtype == torch.float64:
+            raise TypeError('impl="triton" takes bfloat16, float16 and float32, but got float64.')
+        _triton().check_device(given.device)
+    if 0 < kind.width <= _WIDEST_ROW and _takes_triton(impl, kind, given.device):
+        return _triton().TritonVectors()
+    return TORCH_VECTORS
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
+def passes_check(kind: TileKind | VectorKind, device: torch.device) -> bool:
+    """Whether Triton agrees with torch on a sample. A device that fails once keeps to torch."""
+    if device not in _failed and (kind, device) not in _passed:
+        if fault := _find_fault(kind, device):
+            _failed.add(device)
+            warnings.warn(
+                f"The losses' Triton kernels failed their check on {device}, so the slower torch "
+                f'kernels are used there. impl="torch" skips the check. The cause: {fault}',
+                stacklevel=2,
+            )
+        else:
+            _passed.add((kind, device))
+    return device not in _failed
+
+
+def _takes_triton(impl: Impl, kind: TileKind | VectorKind, device: torch.device) -> bool:
+    if impl != "auto":
+        return impl == "triton"
+    return kind.dtype != torch.float64 and has_triton(device) and passes_check(kind, device)
+
+
+def _find_fault(kind: TileKind | VectorKind, device: torch.device) -> str | None:
+    try:
+        if isinstance(kind, TileKind):
+            results = [kind.run(each, device) for each in (_triton().TritonKernels, TorchKernels)]
+        else:
+            results = [kind.run(x, device) for x in (_triton().TritonVectors(), TORCH_VECTORS)]
+    except torch.OutOfMemoryError:  # says nothing of the kernels
+        raise
+    except Exception as error:  # a missing C compiler, an old card, a release that has changed
+        return f"{type(error).__name__}: {error}"
+    return None if agree(results[0], results[1], kind.dtype) else f"the results differ for {kind}."
+
+
+def _triton() -> Any:
+    """Not at the top, since importing Triton takes a second and it may be missing."""
+    from lightning_gather._similarity import _triton_kernels
+
+    return _triton_kernels

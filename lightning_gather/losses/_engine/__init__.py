@@ -1,0 +1,29 @@
+"""What all losses share. A loss names its inputs, and lists the blocks of logits that it scores.
+
+The engine gathers, runs the tiles, sends the gradients to their owners and joins the autograd
+graph. Shapes live on the host and numbers on the device, so no step waits for an accelerator.
+"""
+
+from lightning_gather.losses._engine._description import Block, LossInputs, Source
+from lightning_gather.losses._engine._evaluation import evaluate
+from lightning_gather.losses._engine._global_batch import GlobalBatch
+from lightning_gather.losses._engine._graph import Outcome
+from lightning_gather.losses._engine._sigmoid import paired_sigmoid
+from lightning_gather.losses._engine._softmax import (
+    distilled_softmax,
+    labelled_softmax,
+    paired_softmax,
+)
+
+__all__ = [
+    "Block",
+    "GlobalBatch",
+    "LossInputs",
+    "Outcome",
+    "Source",
+    "distilled_softmax",
+    "evaluate",
+    "labelled_softmax",
+    "paired_sigmoid",
+    "paired_softmax",
+]

@@ -1,0 +1,66 @@
+"""How a loss describes itself to the engine: its inputs by name, and its blocks of logits."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_gather._similarity import Mask
+
+
+class Source(NamedTuple):
+    """This rank's ``(n, d)`` vectors of one kind, or None for an argument that was left out."""
+
+    vectors: Tensor | None
+    is_gathered: bool = False  # some block has all ranks' vectors as its columns
+    is_shared: bool = False  # the same on every rank: it stays here, and gets no gradient
+    is_frozen: bool = False  # a guide's or a teacher's: its own width and dtype, and no gradient
+
+
+class LossInputs(NamedTuple):
+    """A rank's checked arguments. All ranks use the same names, and errors show them.
+
+    The first source has a vector for each of this rank's rows of the batch.
+    """
+
+    sources: Mapping[str, Source]
+    numbers: Mapping[str, Tensor | float]  # the same on every rank, `logit_scale` among them
+    normalize: bool
+    # Sources whose rows match one to one. The first pair holds the loss's positives.
+    pairs: tuple[tuple[str, str], ...] = ()
+    partners: Tensor | None = None  # where a source is paired with itself, each row's positive
+    ids: Mapping[str, Tensor | None] = {}
+    normalize_frozen: bool = True
+
+    def without_rows(self) -> "LossInputs":
+        """The inputs of an empty rank, still attached to the graph."""
+
+        def none_of(rows: Tensor | None) -> Tensor | None:
+            return None if rows is None else rows[:0]
+
+        sources = {name: x._replace(vectors=none_of(x.vectors)) for name, x in self.sources.items()}
+        ids = {name: none_of(each) for name, each in self.ids.items()}
+        return self._replace(sources=sources, ids=ids, partners=none_of(self.partners))
+
+
+class Block(NamedTuple):
+    """The logits of this rank's vectors of one source against all of a gathered or shared source.
+
+    The loss has one or more softmaxes for each row of the batch. ``row_softmax`` is the number of
+    the one that a row of the block feeds. With ``column_softmax``, column j also feeds that softmax
+    of the batch's row j, which spares a block for the reverse direction. Such softmaxes come last.
+    """
+
+    rows: str
+    columns: str
+    mask: Mask = Mask()
+    row_softmax: int = 0
+    column_softmax: int | None = None
+    scale: str = "logit_scale"
+    labels: tuple[Tensor, Tensor] | None = None  # by row and by column
+    teacher: "Block | None" = None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Then a vector's gradient as a column equals that as a row, and need not travel."""
+        return self.rows == self.columns and self.column_softmax is not None

@@ -1,11 +1,7 @@
 """The only part that communicates. Everything goes through a ``CommContext``."""
 
-from collections.abc import Callable
-from typing import Any
-
 from lightning_gather._comm._autograd import graph_anchor
 from lightning_gather._comm._context import CommContext
-from lightning_gather._comm._gather import gather_tree
 from lightning_gather._comm._groups import (
     LOCAL,
     count_ranks,
@@ -19,31 +15,18 @@ from lightning_gather._comm._groups import (
 )
 from lightning_gather._comm._handshake import short_name
 from lightning_gather._comm._operators import gather_stacks
-from lightning_gather._comm._planning import GatherOptions as Options
 from lightning_gather._comm._planning import check_layout_options
 from lightning_gather._comm._step import StepState, current_step, use_step
 from lightning_gather._comm._watching import DirectCall, watch_collectives
-
-
-def exchange(comm: CommContext, call: str, produce: Callable[[], Any], options: Options) -> Any:
-    """For callers that have yet to use ``preparing`` and ``all_gather``."""
-    import torch
-
-    with comm.preparing(call), torch.no_grad():
-        data = produce()
-    return gather_tree(comm, call, data, options)
-
 
 __all__ = [
     "LOCAL",
     "CommContext",
     "DirectCall",
-    "Options",
     "StepState",
     "check_layout_options",
     "count_ranks",
     "current_step",
-    "exchange",
     "gather_stacks",
     "get_context",
     "get_world_context",

@@ -8,8 +8,6 @@ from tests.accelerator.pool import DevicePool, own_device
 
 PENDING = (
     "exact_training",
-    "test_one_process_on_mps[dtype0",
-    "waits_only_for_headers",
     "update_never_waits",
     "items_from_the_cpu_join",
     "sharded_model_trains",

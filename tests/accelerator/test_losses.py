@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from lightning_gather import all_gather, losses
 from lightning_gather._similarity import _torch_kernels
@@ -87,15 +88,24 @@ def small_tiles():
     return mock.patch.object(_torch_kernels, "GPU_TILING", tiling)
 
 
+def whole_clip_loss(a, b, scale):
+    """The oracle goes row by row, which is too slow for a GPU's batch."""
+    logits = scale * F.normalize(a) @ F.normalize(b).T
+    return (logits.logsumexp(0) + logits.logsumexp(1) - 2 * logits.diagonal()).mean() / 2
+
+
 def check_several_tiles(dtype):
     """Odd numbers of rows and an odd width, against dense float32 code on the same device."""
     device, rows = own_device(), 16_411 if own_device().type == "cuda" else 211
     a = torch.randn(rows, 255).to(device, dtype)
     b, split = a + 4 * torch.randn(rows, 255).to(device, dtype), splits(rows)[-2:][0]
-    for name, numbers in (("clip_loss", [20.0]), ("siglip_loss", [20.0, -8.0])):
+    for name, oracle, numbers in (
+        ("clip_loss", whole_clip_loss, [20.0]),
+        ("siglip_loss", dense.dense_siglip_loss, [20.0, -8.0]),
+    ):
         wide = [x.float().detach().requires_grad_() for x in (a, b)]
         with device:
-            expected = getattr(dense, f"dense_{name}")(*wide, *numbers)
+            expected = oracle(*wide, *numbers)
         gradients = [own_part(x, split) for x in torch.autograd.grad(expected, wide)]
         for impl in kernels():
             own = [own_part(x, split).detach().requires_grad_() for x in (a, b)]

@@ -20,7 +20,7 @@ from tests.released.user_code import LOSSES
 from tests.trainers import make_trainer
 
 RELEASED = pathlib.Path(__file__).parent / "released"
-PARTS = ["", ".compat", ".losses", ".metrics", ".callbacks", ".strategies", ".samplers"]
+PARTS = ["", ".callbacks", ".compat", ".losses", ".metrics", ".samplers", ".strategies", ".testing"]
 ALWAYS_PINNED = ("__init__", "forward", "update", "plot", "in_stand_in_step")
 
 

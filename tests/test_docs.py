@@ -1,19 +1,46 @@
+"""The code and the links of the README and the manual."""
+
+import ast
+import contextlib
 import pathlib
 import re
 
 import pytest
+import torch
+
+from lightning_gather.testing._pool import ProcessPool
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if CODE.search(page.read_text("utf-8"))], ids=lambda p: p.name
-)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def code_of(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return "\n".join(blocks)
+
+
+def uncalled_functions(code, folder):
+    """Run ``code``, and name the functions that it defines and that no process calls."""
+    tree = ast.parse(code)
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    marks = {node: folder / f"called{node.lineno}" for node in functions}
+    for node, mark in marks.items():
+        node.body.insert(0, ast.parse(f"_mark({str(mark)!r})").body[0])
+    scope = {"_mark": torch.compiler.assume_constant_result(lambda x: pathlib.Path(x).touch())}
+    exec(compile(ast.fix_missing_locations(tree), "page", "exec"), scope)
+    return [node.name for node, mark in marks.items() if not mark.exists()]
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs_and_calls_what_it_defines(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(CODE.findall(page.read_text("utf-8"))), page.name, "exec"), {})
+    # In a process of its own, since a page's Trainer may leave a process group behind.
+    with contextlib.closing(ProcessPool(tmp_path)) as pool:
+        assert pool.run([(uncalled_functions, (code_of(page), tmp_path), {})], timeout=120) == [[]]
+
+
+def test_a_function_that_is_never_called_is_noticed(tmp_path):
+    assert uncalled_functions("def f(): pass\ndef g(): pass\nf()", tmp_path) == ["g"]
 
 
 def test_links_lead_to_files():

@@ -92,6 +92,11 @@ def make_context(
             dist.destroy_process_group(host_group)
 
 
+def join_world(store: str, rank: int, size: int, timeout: timedelta) -> None:
+    """Make the default process group, with gloo. ``store`` is the URL at which the ranks meet."""
+    dist.init_process_group("gloo", store, timeout, size, rank)
+
+
 def name_group(group: ProcessGroup | None) -> str:
     """A name for ``get_named_context``, since an operator cannot take a group."""
     if isinstance(group, int):  # what `new_group` gives the ranks that it leaves out

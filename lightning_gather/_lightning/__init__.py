@@ -32,6 +32,7 @@ from lightning_gather._lightning._results import (
     LoopResults,
     before_logs_are_read,
     loop_results,
+    step_keys,
 )
 from lightning_gather._lightning._samplers import (
     is_plain_batching,
@@ -67,6 +68,7 @@ __all__ = [
     "preceded",
     "require",
     "running_loaders",
+    "step_keys",
     "strided_layout",
     "unwrapped_batches",
     "with_batch_sampler",

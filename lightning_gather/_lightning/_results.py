@@ -193,6 +193,12 @@ def loop_results(trainer: Trainer) -> list[LoopResults]:
     return [LoopResults(trainer, loop._results) for loop in loops]
 
 
+def step_keys(trainer: Trainer) -> set[str]:
+    """The keys of ``callback_metrics`` that hold the value of one training step."""
+    metas = [entry.meta for entry in trainer.fit_loop.epoch_loop._results.values()]
+    return {meta.forked_name(on_step=True) for meta in metas if meta.on_step}
+
+
 @contextlib.contextmanager
 def before_logs_are_read(
     trainer: Trainer,

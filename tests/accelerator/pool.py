@@ -62,8 +62,8 @@ class DevicePool:
         """Run all later tasks on one rank, if two cannot run this one."""
         try:
             self.run(probe, setup="alone")
-        except (AssertionError, EOFError, ConnectionError) as error:
-            cause = " ".join(str(error).splitlines()[-3:]) or "a rank died"
+        except (AssertionError, RuntimeError, OSError) as error:
+            cause = " ".join(str(error).splitlines()[-3:])
             self.fall_back = f"fell back to ONE rank, since two cannot share this device: {cause}"
 
     def close(self):

@@ -1,0 +1,124 @@
+"""One fit of the user's module in float64, on one rank and then on several."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning_gather._comm import place_in_world
+from lightning_gather.samplers import GlobalBatchSampler
+from lightning_gather.strategies import GatherStrategyMixin
+from lightning_gather.testing._batch_norm import emulate_sync_batch_norm
+from lightning_gather.testing._randomness import SeededSamples, switch_off_dropout
+from lightning_gather.testing._run import run_on_ranks
+from lightning_gather.testing._trace import Difference, Report, Trace
+
+_DEFAULTS = {
+    "max_epochs": 1,
+    "num_sanity_val_steps": 0,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    make_module: Callable[[], LightningModule]
+    make_strategy: Callable[[], Strategy]
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+    samples: int  # the first so many of the dataset
+    batch_size: int
+    ranks: int
+    timeout: float
+    trainer_options: dict[str, Any]
+    sync_batchnorm: bool
+    keeps_dropout: bool = True
+
+
+class Outcome(NamedTuple):
+    reference: Report
+    by_rank: list[Report]
+
+    @property
+    def difference(self) -> Difference | None:
+        """The first on any rank."""
+        found = [each.difference for each in self.by_rank if each.difference is not None]
+        return min(found, key=lambda difference: difference.position, default=None)
+
+
+def fit_both_ways(job: Job) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        (reference,) = run_on_ranks(_fit, job, Path(folder), True, ranks=1, timeout=job.timeout)
+        if not reference.optimizer_steps:
+            raise ValueError("The fit made no optimizer step, so there is no gradient to compare.")
+        by_rank = run_on_ranks(_fit, job, Path(folder), False, ranks=job.ranks, timeout=job.timeout)
+    return Outcome(reference, by_rank)
+
+
+def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
+    # The advice on workers and loggers is for the user's own Trainer.
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    torch.set_default_dtype(torch.float64)  # for metric states and logged values too
+    seed_everything(0)
+    module, strategy = job.make_module(), job.make_strategy()
+    if not isinstance(module, LightningModule):
+        raise TypeError(
+            f"make_module must return a LightningModule, but gave a {type(module).__name__}."
+        )
+    trace, options = Trace(folder, is_reference), _DEFAULTS | job.trainer_options
+    trainer = Trainer(
+        accelerator="cpu",
+        devices=place_in_world()[1],
+        strategy=strategy,
+        precision="64-true",
+        use_distributed_sampler=isinstance(strategy, GatherStrategyMixin),
+        # Not that of a cluster which the caller happens to run in.
+        plugins=[LightningEnvironment(), *_listed(options.pop("plugins", None))],
+        callbacks=[_Changes(job), *_listed(options.pop("callbacks", None)), trace],
+        **options,
+    )
+    validates = is_overridden("validation_step", module, LightningModule)
+    trainer.fit(module, _make_loader(job), _make_loader(job) if validates else None)
+    trace.check_logs(trainer)
+    return trace.report
+
+
+class _Changes(Callback):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Layers may be made as late as ``configure_model``, and DDP must not see SyncBatchNorm."""
+        set_up = trainer.strategy.setup
+
+        def change_and_set_up(trainer: Trainer) -> None:
+            emulate_sync_batch_norm(pl_module, self._job.sync_batchnorm)
+            if not self._job.keeps_dropout:
+                switch_off_dropout(pl_module)
+            set_up(trainer)
+
+        trainer.strategy.setup = change_and_set_up  # type: ignore[method-assign]
+
+
+def _make_loader(job: Job) -> DataLoader[Any]:
+    batches = GlobalBatchSampler(BatchSampler(range(job.samples), job.batch_size, drop_last=False))
+    return DataLoader(SeededSamples(job.dataset), batch_sampler=batches, collate_fn=job.collate_fn)
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [] if given is None else [given]

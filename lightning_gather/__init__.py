@@ -17,6 +17,8 @@ from lightning_gather.collectives import (
     local_slice,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "GatherLayer",
     "GatherMismatchError",

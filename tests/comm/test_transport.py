@@ -159,13 +159,13 @@ def test_an_installed_route_ends_with_its_world(ranks):
     assert ranks.run(gather_in_a_later_world, world=1, world_backend=None) == [True]
 
 
-def route_of(backends):
+def channels_of(backends):
     """Each kind of data's channel, as whether it is pairwise and the device of its buffers."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
 
     group = dist.new_group(backend=backends)
-    route = _groups.get_context(group)
-    channels = route.header_channel, route.channel_for("cpu"), route.channel_for("cuda")
+    comm = _groups.get_context(group)
+    channels = comm.header_channel, comm.channel_for("cpu"), comm.channel_for("cuda")
     dist.destroy_process_group(group)
     return [(channel.pairwise, str(channel.device)) for channel in channels]
 
@@ -179,4 +179,4 @@ def route_of(backends):
     ],
 )
 def test_routes_follow_the_backend_of_each_device(ranks, backends, expected):
-    assert ranks.run(route_of, backends) == [expected] * 3
+    assert ranks.run(channels_of, backends) == [expected] * 3

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler
 
 from lightning_gather._comm import CommContext
 
@@ -74,10 +75,15 @@ class EpochDraws:
         if epoch != self.epoch:
             self._forget()
         self.epoch = epoch
-        inner = getattr(self.batch_sampler, "sampler", None)
-        for sampler in {id(each): each for each in (self.batch_sampler, inner)}.values():
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+        set_epoch_within(self.batch_sampler, epoch)
+
+    def __len__(self) -> int:
+        """The epoch's true number of batches. torch's own batching tells it without a draw."""
+        batches = self.batch_sampler
+        if self._batches is None and type(batches) is BatchSampler:
+            with contextlib.suppress(TypeError):  # its sampler has no length
+                return len(batches)
+        return len(self.own())
 
     def own(self) -> Batches:
         """This epoch's batches as this rank draws them. It does not communicate."""
@@ -119,6 +125,14 @@ class EpochDraws:
     def _forget(self) -> None:
         if not isinstance(self.batch_sampler, Iterator):  # which would be empty the second time
             self._batches, self._is_agreed = None, False
+
+
+def set_epoch_within(batch_sampler: Any, epoch: int) -> None:
+    """Tell a batch sampler and its sampler, if they want to know."""
+    inner = getattr(batch_sampler, "sampler", None)
+    for sampler in {id(each): each for each in (batch_sampler, inner)}.values():
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
 
 
 def take_first_ranks(comm: CommContext, call: str, own: Batches) -> Batches:

@@ -1,9 +1,9 @@
 """A batch sampler that means the same on any number of ranks."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, Sampler
+from torch.utils.data import Sampler
 
 from lightning_gather._comm import get_context
 from lightning_gather._draws import EpochDraws
@@ -52,9 +52,7 @@ class GlobalBatchSampler(Sampler[list[Any]]):
 
     def __len__(self) -> int:
         """This epoch's number of batches, even where the wrapped sampler only estimates it."""
-        wrapped = self._draws.batch_sampler
-        is_known = type(wrapped) is BatchSampler and isinstance(wrapped.sampler, Sized)
-        return len(wrapped if is_known else self._draws.own())  # type: ignore[arg-type]
+        return len(self._draws)
 
     def __iter__(self) -> Iterator[list[Any]]:
         comm = get_context()

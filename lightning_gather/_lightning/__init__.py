@@ -26,6 +26,7 @@ from lightning_gather._lightning._loops import (
     keeps_predictions,
 )
 from lightning_gather._lightning._names import check_names, overridden, preceded, require
+from lightning_gather._lightning._progress import Position, rewind_progress
 from lightning_gather._lightning._results import (
     LogEntry,
     LogOptions,
@@ -40,6 +41,17 @@ from lightning_gather._lightning._samplers import (
     wrapped_sampler,
 )
 from lightning_gather._lightning._skipping import DrawnLoader, first_batches_skipped
+from lightning_gather._lightning._training_data import (
+    replace_wrapped_sampler,
+    shards_loaders,
+    training_lengths_agreed,
+    training_loaders_replaced,
+)
+from lightning_gather._lightning._training_loop import (
+    TrainingLoop,
+    losses_withheld,
+    training_epochs_run_by,
+)
 
 __all__ = [
     "DrawnLoader",
@@ -48,7 +60,9 @@ __all__ = [
     "LogEntry",
     "LogOptions",
     "LoopResults",
+    "Position",
     "RunningLoop",
+    "TrainingLoop",
     "before_logs_are_read",
     "check_names",
     "combining_mode",
@@ -63,13 +77,20 @@ __all__ = [
     "is_striding",
     "keeps_predictions",
     "loop_results",
+    "losses_withheld",
     "overridden",
     "own_draw",
     "preceded",
+    "replace_wrapped_sampler",
     "require",
+    "rewind_progress",
     "running_loaders",
+    "shards_loaders",
     "step_keys",
     "strided_layout",
+    "training_epochs_run_by",
+    "training_lengths_agreed",
+    "training_loaders_replaced",
     "unwrapped_batches",
     "with_batch_sampler",
     "wrapped_sampler",

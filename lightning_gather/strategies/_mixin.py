@@ -18,9 +18,10 @@ from lightning_gather.strategies._logs import LogsByName, add_logging_advice
 from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
 from lightning_gather.strategies._sharded_models import ShardedModelMixin
 from lightning_gather.strategies._stacking import gather_and_stack
+from lightning_gather.strategies._training import TrainingMixin
 
 
-class GatherStrategyMixin(ShardedModelMixin):
+class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
     """Put this in front of a parallel strategy: ``class Mine(GatherStrategyMixin, DDPStrategy)``.
 
     While the Trainer runs, this package's collectives go among the data-parallel ranks: CUDA
@@ -87,6 +88,7 @@ class GatherStrategyMixin(ShardedModelMixin):
         group, timeout = self._data_parallel_group, group_timeout(self)
         made = make_context(group, self.root_device, timeout, peer_sets, self.side_group)
         self._installed.enter_context(use_context(self._installed.enter_context(made)))
+        self._installed.enter_context(self._training_installed(self._warn))
 
     def setup(self, trainer: Trainer) -> None:
         check_names(trainer)

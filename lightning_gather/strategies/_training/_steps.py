@@ -1,0 +1,110 @@
+"""An epoch's steps, the same number on every rank: from the samplers' plan, or from streams."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from lightning_gather._comm import CommContext
+from lightning_gather._lightning import TrainingLoop
+from lightning_gather.strategies._training._batches import possible_rows
+from lightning_gather.strategies._training._sharding import index_sampler, planning_sampler
+
+_CALL = "the start of a training step"
+
+
+class Step(NamedTuple):
+    batch: Any
+    is_last: bool
+    is_stand_in: bool = False
+    loss_weight: float = 1.0  # as far as it is known before the step has run
+    samples: int | None = None  # that the sampler put into this rank's batch
+    first_real_rank: int = 0
+
+
+class _RankStep(NamedTuple):
+    rows: int | None  # None once the rank has run out
+    has_more: bool
+    borrowed_rows: int | None
+
+
+def own_steps(loop: TrainingLoop) -> Iterator[Step]:
+    """Of loaders that need no help."""
+    while (fetched := _fetch(loop.fetch)) is not None:
+        yield Step(fetched[0], not loop.has_more)
+
+
+class Plan:
+    """All ranks' parts of each step, for loaders that split global batches."""
+
+    def __init__(self, loop: TrainingLoop, comm: CommContext, warn: Callable[[str], None]) -> None:
+        self._loop, self._comm, self._warn = loop, comm, warn
+        self._samplers = [s for s in map(planning_sampler, loop.loaders) if s is not None]
+        self._batches = [sampler.draws.agreed(comm) for sampler in self._samplers]
+        self._counts_samples = index_sampler(loop.loaders[0]) is self._samplers[0]
+        loop.set_lengths([len(batches) for batches in self._batches])
+
+    def draw_states(self) -> list[dict[str, int]]:
+        return [sampler.draws.state_dict() for sampler in self._samplers]
+
+    def start(self, first_step: int) -> Iterator[Step]:
+        """The skipped steps' samples are never loaded."""
+        for sampler, batches in zip(self._samplers, self._batches, strict=True):
+            cycles = self._loop.cycles_loaders and len(batches)
+            sampler.first_step = first_step % len(batches) if cycles else first_step
+        self._loop.start_loaders(first_step)
+        return map(self._weigh, itertools.count(first_step), own_steps(self._loop))
+
+    def _weigh(self, index: int, step: Step) -> Step:
+        parts = []
+        for batches in self._batches:
+            at = index % len(batches) if self._loop.cycles_loaders else index
+            if at < len(batches):
+                own = len(batches.part(at, self._comm.rank, self._comm.size))
+                parts.append((own, own * self._comm.size / len(batches.part(at, 0, 1))))
+        samples, weight = max(parts) if parts[0][0] == 0 else parts[0]
+        if any(other != weight for _, other in parts):
+            self._warn(
+                "cannot weigh a step exactly in which the combined loaders' batches are split "
+                "among the ranks in different proportions. Give the loaders drop_last=True"
+            )
+        known = samples if self._counts_samples else None
+        return Step(step.batch, step.is_last, not samples, weight, known)
+
+
+def stream_steps(
+    loop: TrainingLoop, fetch: Callable[[], Any], comm: CommContext, weighs_rows: bool
+) -> Iterator[Step]:
+    """Steps until the last rank runs out. The others repeat a batch that they have borrowed."""
+    borrowed, borrowed_rows = None, None
+    while True:
+        fetched = _fetch(fetch)
+        rows = None if fetched is None else (possible_rows(fetched[0]) or [1])[0]
+        own = _RankStep(rows, fetched is not None and loop.has_more, borrowed_rows)
+        ranks = [_RankStep(*each) for each in comm.handshake(_CALL, own)]
+        real = {rank: each.rows for rank, each in enumerate(ranks) if each.rows is not None}
+        if not real:
+            return
+        total, is_last = sum(real.values()), not any(each.has_more for each in ranks)
+        # A stand-in may index the gathered rows with its own, so it must not have more.
+        held = [each.borrowed_rows for each in ranks if each.rows is None]
+        if any(each is None or each > total for each in held):
+            lender = min(real, key=lambda rank: (not real[rank], real[rank]))
+            lent = fetched[0] if fetched is not None and comm.rank == lender else None
+            by_rank = comm.all_gather(_CALL, lent, concat=False, allow_pickle=True, root="batch")
+            if fetched is None:
+                borrowed, borrowed_rows = by_rank[lender], real[lender]
+        if fetched is None or rows is None:
+            batch, weight = copy.deepcopy(borrowed), 0.0  # a step may change its batch
+        else:
+            batch = fetched[0]
+            weight = rows * comm.size / total if weighs_rows and total else comm.size / len(real)
+        yield Step(batch, is_last, fetched is None, weight, first_real_rank=min(real))
+
+
+def _fetch(fetch: Callable[[], Any]) -> tuple[Any] | None:
+    """A loader may yield None itself."""
+    try:
+        return (fetch(),)
+    except StopIteration:
+        return None

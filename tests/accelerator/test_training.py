@@ -1,0 +1,81 @@
+"""What exact training and unequal streams need of a device."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_gather.compat import get_rank, get_world_size
+from lightning_gather.losses import clip_loss
+from lightning_gather.strategies import GatherDDPStrategy
+from tests.accelerator.checks import assert_near, host_waits, on_host
+from tests.accelerator.models import Stream
+from tests.accelerator.pool import device_trainer
+from tests.ranks import GROUP_TIMEOUT
+
+ROWS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Encoder(L.LightningModule):
+    def __init__(self, middle=nn.Identity):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 6, bias=False), middle(6), nn.Linear(6, 4))
+
+    def training_step(self, x):
+        encoded = self.layers(x)
+        return clip_loss(encoded, x, 5.0) + encoded.square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+def fit(model, loader, exact=True, **options):
+    strategy = GatherDDPStrategy(exact_train=exact, timeout=GROUP_TIMEOUT)
+    device_trainer(strategy, **options).fit(model, loader)
+
+
+def streams(*lengths):
+    return DataLoader(Stream(ROWS[: sum(lengths)].split(lengths)[get_rank()]), 2)
+
+
+def waits_of(loader, exact):
+    with host_waits() as waits:
+        fit(Encoder(), loader, exact)
+    return len(waits)
+
+
+def count_waits():
+    """Each run has 3 or 5 steps, of which the last is uneven or has a stand-in."""
+    waits_of(DataLoader(ROWS, 2), False)  # a first loss probes the device
+    return {
+        "even": [waits_of(DataLoader(ROWS[:count], 2), False) for count in (12, 20)],
+        "exact": [waits_of(DataLoader(ROWS[:count], 2), True) for count in (9, 17)],
+        "streams": [waits_of(streams(count, 3), False) for count in (6, 10)],
+        "exact streams": [waits_of(streams(3, count), True) for count in (6, 10)],
+    }
+
+
+def test_a_step_adds_no_host_wait_beside_a_gloo_group(devices):
+    if devices.fall_back:
+        pytest.skip(devices.fall_back)
+    for counts in devices.run(count_waits, setup="alone"):
+        in_two_steps = {name: more - fewer for name, (fewer, more) in counts.items()}
+        assert max(in_two_steps.values()) == in_two_steps["even"], counts
+
+
+def train_with_batch_norm():
+    """On two ranks, rank 0 stands in from the second step on."""
+    model = Encoder(nn.BatchNorm1d)
+    if get_world_size() == 1:
+        fit(model, DataLoader([ROWS[:4], ROWS[4:6], ROWS[6:8]], batch_size=None))
+    else:
+        fit(model, streams(2, 6), sync_batchnorm=True)
+    return on_host(dict(model.state_dict()))
+
+
+def test_a_stand_in_adds_nothing_to_sync_batch_norm(devices):
+    expected = train_with_batch_norm()
+    for result in devices.run(train_with_batch_norm, setup="alone"):
+        assert_near(result, expected, 1e-4)

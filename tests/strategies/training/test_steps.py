@@ -1,0 +1,182 @@
+"""Steps that return None, that state their rows, or that cannot be made exact."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader
+
+from lightning_gather import GatherMismatchError
+from lightning_gather.strategies import GatherDDPStrategy
+from tests.checks import assert_close, error_of, the_same_error
+from tests.strategies.training.models import (
+    KINDS,
+    Stream,
+    Towers,
+    cut,
+    dense_loss,
+    fit,
+    join_streams,
+    own_stream,
+    plain_loop,
+    shares,
+    strategy,
+    weights_of,
+)
+from tests.trainers import sharding_warnings
+
+
+class Skipping(Towers):
+    """Returns None for a batch with a bad id: at once, or after a loss without its rows."""
+
+    def __init__(self, kinds, bad, moment="at once"):
+        super().__init__(kinds)
+        self.bad, self.moment, self.empty_outputs = set(bad), moment, 0
+
+    def training_step(self, ids, batch_idx):
+        if self.bad.isdisjoint(ids.tolist()):
+            return self.loss(ids)
+        if self.moment != "at once":
+            self.loss(ids if self.moment == "too late" else ids[:0])
+        return None
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.empty_outputs += outputs == {}
+
+
+def without(bad, samples=24):
+    parts = [part if set(bad).isdisjoint(part) else [] for part in cut(range(samples), 2)]
+    return [sum(parts[first : first + 3], []) for first in range(0, len(parts), 3)]  # noqa: RUF017
+
+
+def skip_steps():
+    everyone = [6, 8, 10]
+    cases = [
+        (["mean"], [0, 14, 16], "at once", 1),
+        (["mean"], [0, 2, 4, 20], "at once", 1),
+        (["mean"], [2, *everyone], "at once", 2),
+        (KINDS, [8, 12, 16], "at once", 1),
+        (["mean", "fused"], everyone, "at once", 1),
+        (["mean", "fused", "gathered"], [2, 18], "after the loss", 2),
+        (["fused"], everyone, "too late", 1),
+    ]
+    for kinds, bad, moment, accumulate in cases:
+        model = Skipping(kinds, bad, moment)
+        fit(model, DataLoader(range(24), 2), accumulate_grad_batches=accumulate)
+        expected = plain_loop([without(bad)], Towers(kinds), accumulate)
+        assert_close(weights_of(model), expected)
+        assert model.empty_outputs == sum(each // 2 % 3 == dist.get_rank() for each in bad)
+
+    model = Skipping(["mean"], [2])
+    model.unused = torch.nn.Parameter(torch.ones(1))
+    fit(model, DataLoader(range(24), 2), using=strategy(find_unused_parameters=True))
+    assert model.unused == 1  # weight decay would have changed it, had it a gradient
+    del model.unused
+    assert_close(weights_of(model), plain_loop([without([2])]))
+
+    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0))
+    model = Skipping(["mean"], [2, *everyone]).float()
+    fit(model, DataLoader(range(24), 2), using=strategy(precision_plugin=scaling))
+    assert_close(weights_of(model), plain_loop([without([2, *everyone])]).float(), 0.003)
+
+
+def test_a_step_that_returns_none_on_some_ranks_is_the_other_ranks_step(ranks):
+    ranks.run(skip_steps)
+
+
+class Stating(Towers):
+    """Its batches are ambiguous, and its mean leaves out the ids that 3 divides."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def training_step(self, batch, batch_idx):
+        kept = batch["ids"][batch["ids"] % 3 > 0]
+        if self.how == "log":
+            self.log("rows", 1.0, batch_size=len(kept))
+        elif self.how == "call":
+            self.trainer.strategy.set_batch_size(len(kept))
+        self.kinds = ["mean"]
+        loss = self.loss(kept) if len(kept) else 0
+        self.kinds = ["fused"]
+        return loss + self.loss(batch["ids"])
+
+
+def state_rows():
+    def collate(ids):
+        return {"table": torch.ones(7), "ids": torch.tensor(ids)}
+
+    def loss_of(ids):
+        ids = torch.tensor(ids)
+        reference.kinds = ["mean"]
+        loss = reference.loss(ids[ids % 3 > 0])
+        reference.kinds = ["fused"]
+        return loss + reference.loss(ids, dense_loss)
+
+    loader = DataLoader(Stream(shares([4, 5, 1])[dist.get_rank()]), 3, collate_fn=collate)
+    warned = {}
+    for how in "call", "log", "never":
+        with sharding_warnings() as warned[how]:
+            fit(model := Stating(how), loader)
+        reference = Towers()
+        expected = plain_loop([join_streams(shares([4, 5, 1]), 3)], reference, loss_of=loss_of)
+        assert torch.allclose(weights_of(model), expected, 1e-9, 1e-9) == (how != "never")
+    return warned
+
+
+def test_a_step_states_its_rows_or_is_warned(ranks):
+    warned = ranks.run(state_rows)[0]
+    assert warned["call"] == warned["log"] == []
+    assert ["set_batch_size" in each for each in warned["never"]] == [True]
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(-1, ValueError), (2.5, TypeError)])
+def test_bad_rows(rows, kind):
+    with pytest.raises(kind, match="rows must be"):
+        GatherDDPStrategy().set_batch_size(rows)
+
+
+class Manual(Towers):
+    def __init__(self, how):
+        super().__init__()
+        self.automatic_optimization, self.how = False, how
+
+    def training_step(self, ids, batch_idx):
+        if self.how == "plain backward":
+            self.loss(ids).backward()
+        elif self.global_rank != 1:
+            self.manual_backward(self.loss(ids))
+        self.optimizers().step()
+
+
+class Fetching(Towers):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+class Opaque(Towers):
+    def training_step(self, batch, batch_idx):
+        return self.loss(torch.tensor(batch.start))
+
+
+def refuse():
+    loader = DataLoader(range(24), 2)
+    opaque = DataLoader(Stream([0]), collate_fn=lambda ids: slice(ids, None))
+    cases = {
+        "after it gave its rows": (Skipping(["fused"], [8], "too late"), loader),
+        "has returned on some ranks": (Skipping(["fused"], [2]), loader),
+        "rank 1, training_step did not call manual_backward": (Manual("some"), loader),
+        "in place of loss.backward": (Manual("plain backward"), loader),
+        "takes dataloader_iter": (Fetching(), loader),
+        "finds no tensor": (Opaque(), opaque),
+        "use_distributed_sampler=False": (Towers(), own_stream([2, 3, 4], 2, list)),
+    }
+    return {text: error_of(fit, *case) for text, case in cases.items()}
+
+
+def test_what_cannot_be_exact_is_refused_on_every_rank(ranks):
+    by_rank = ranks.run(refuse)
+    for text in by_rank[0]:
+        kinds = GatherMismatchError, RuntimeError, ValueError
+        assert text in the_same_error([errors[text] for errors in by_rank], kinds)

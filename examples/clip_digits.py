@@ -21,8 +21,14 @@ try:
 except ImportError as error:
     raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from error
 
-HELD_OUT = 400
+DIGITS, HELD_OUT = 1797, 400
 GLOBAL_BATCH = 240
+
+
+def noise(ids, epoch):
+    """It depends on the sample and the epoch, so any number of ranks trains on the same images."""
+    table = torch.randn(DIGITS, 8, 8, generator=torch.Generator().manual_seed(epoch))
+    return 0.1 * table.to(ids.device, non_blocking=True)[ids]
 
 
 def tower():
@@ -47,8 +53,8 @@ class HalvesCLIP(L.LightningModule):
         return self.top(images[:, :4]), self.bottom(images[:, 4:])
 
     def training_step(self, batch):
-        (images,) = batch
-        loss = self.loss(*self(images + 0.1 * torch.randn_like(images)))  # over all ranks' pairs
+        images, ids = batch
+        loss = self.loss(*self(images + noise(ids, self.current_epoch)))  # over all ranks' pairs
         self.log_dict({"loss": loss, "temperature": self.loss.temperature}, prog_bar=True)
         return loss
 
@@ -102,7 +108,7 @@ def main():
         accelerator="cuda" if gpus else "cpu",
         devices=args.devices or gpus or 2,
         num_nodes=args.nodes,
-        strategy=GatherDDPStrategy(),
+        strategy=GatherDDPStrategy(exact_train=True),
         callbacks=[outputs],
         max_epochs=args.epochs,
         logger=False,
@@ -110,7 +116,8 @@ def main():
     )
     batch_size = max(2, GLOBAL_BATCH // trainer.world_size)
     model = HalvesCLIP()
-    trainer.fit(model, DataLoader(TensorDataset(training), batch_size, shuffle=True))
+    numbered = TensorDataset(training, torch.arange(len(training)))
+    trainer.fit(model, DataLoader(numbered, batch_size, shuffle=True))
     (scores,) = trainer.test(model, DataLoader(TensorDataset(held_out), batch_size), verbose=False)
 
     if trainer.is_global_zero:

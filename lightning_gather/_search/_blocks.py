@@ -64,7 +64,7 @@ def search_in_blocks(
     rounds = _split_queries(queries, k)
     # One shape on all ranks, since another would round equal scores differently.
     largest = max(sum(map(len, spans)) for spans in rounds)
-    shape = choose_tile(max(corpus.shard.counts), largest, queries.width, device)
+    shape = choose_tile(max(corpus.shard.counts), largest, queries.width, k, dtype, device)
     steps = math.ceil(max(corpus.shard.counts) / shape.documents)
     pair_starts = torch.cat([exclusions.counts.new_zeros(1), exclusions.counts.cumsum(0)])
     with _progress_bar(comm, call, len(rounds) * steps) as bar:
@@ -91,8 +91,12 @@ def search_in_blocks(
             if own:
                 with comm.preparing(call):
                     best = found.scores, found.keys
-                    scores, keys = sort_best_first(*select_best(*best, k) if comm.size > 1 else best)
-                yield Block(_slice(own), scores, keys, _slice(pairs[comm.rank]), found.masked_scores)
+                    scores, keys = sort_best_first(
+                        *select_best(*best, k) if comm.size > 1 else best
+                    )
+                yield Block(
+                    _slice(own), scores, keys, _slice(pairs[comm.rank]), found.masked_scores
+                )
 
 
 def _split_queries(queries: Shard, k: int) -> list[list[range]]:

@@ -31,6 +31,24 @@ def sort_best_first(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     return scores, keys.gather(1, places)
 
 
+def group_maxima(tile: Tensor) -> Tensor:
+    """``(groups, queries)``, from a tile of ``(documents, queries)`` with whole groups."""
+    return tile.unflatten(0, (-1, GROUP_SIZE)).amax(1)
+
+
+def sift(tile: Tensor, reaches: Tensor, floor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The document and query of each score that reaches its floor, or None if most groups do.
+
+    ``reaches`` is ``group_maxima(tile) >= floor``.
+    """
+    group, query = torch.where(reaches)
+    if len(query) * 8 > reaches.numel() * 7:
+        return None
+    scores = tile.unflatten(0, (-1, GROUP_SIZE)).transpose(1, 2)[group, query]
+    hit, offset = torch.where(scores >= floor[query, None])
+    return group[hit] * GROUP_SIZE + offset, query[hit]
+
+
 class RunningBest:
     """The best ``k`` scores of some queries, over tiles that arrive one by one.
 
@@ -38,57 +56,59 @@ class RunningBest:
     """
 
     def __init__(self, queries: int, k: int, like: Tensor) -> None:
-        self._k = k
+        self.k = k
         self._scores = [like.new_full((queries, k), -math.inf)]  # the best, then the candidates
         self._keys = [like.new_zeros((queries, k), dtype=torch.int64)]
-        self._floor = like.new_full((queries,), torch.finfo(like.dtype).min)
+        self.floor = like.new_full((queries,), torch.finfo(like.dtype).min)
         # A score at the floor needs a key up to this one.
         self._floor_key = like.new_full((queries,), _LAST_KEY, dtype=torch.int64)
 
     def add(self, tile: Tensor, keys: Tensor) -> None:
         """``tile`` is ``(documents, queries)``, with whole groups of documents, and their keys."""
-        groups = tile.unflatten(0, (-1, GROUP_SIZE))
-        maxima = groups.amax(1)
-        group, query = torch.where(maxima >= self._floor)
-        if len(query) > 2 * self._k * len(self._floor):
+        maxima = group_maxima(tile)
+        reaches = maxima >= self.floor
+        if reaches.count_nonzero() > 2 * self.k * len(self.floor):
             # k groups reach the k-th best maximum, so at least k scores do.
-            self._raise_floor(maxima.T.topk(self._k, sorted=False).values.amin(1), _LAST_KEY)
-            group, query = torch.where(maxima >= self._floor)
-        if len(query) * 8 > maxima.numel() * 7:  # sifting would save nothing
+            self._raise_floor(maxima.T.topk(self.k, sorted=False).values.amin(1), _LAST_KEY)
+            reaches = maxima >= self.floor
+        if (found := sift(tile, reaches, self.floor)) is not None:
+            document, query = found
+            self.add_candidates(query, tile[document, query], keys[document])
+        else:
             self._scores.append(tile.T)
-            self._keys.append(keys.expand(len(self._floor), -1))
+            self._keys.append(keys.expand(len(self.floor), -1))
             self._merge()
-            return
-        values = groups.transpose(1, 2)[group, query]
-        hit, offset = torch.where(values >= self._floor[query, None])
-        self._add_candidates(query[hit], values[hit, offset], keys[group[hit] * GROUP_SIZE + offset])
 
     def result(self) -> tuple[Tensor, Tensor]:
         """Scores and keys, ``(queries, k)``, in no order. An unfilled place has the score -inf."""
         self._merge()
         return self._scores[0], self._keys[0]
 
-    def _add_candidates(self, query: Tensor, scores: Tensor, keys: Tensor) -> None:
-        """Arrange them by query, in rows that are padded to the longest."""
-        (kept,) = torch.where((scores > self._floor[query]) | (keys <= self._floor_key[query]))
+    def add_candidates(self, query: Tensor, scores: Tensor, keys: Tensor) -> None:
+        """Single scores with their queries and keys, which go into a padded row for each query."""
+        floor = self.floor[query]
+        wins_tie = (scores == floor) & (keys <= self._floor_key[query])
+        (kept,) = torch.where((scores > floor) | wins_tie)
         if not len(kept):
             return
         query, order = query[kept].sort()
         kept = kept[order]
         place = torch.arange(len(query), device=query.device) - torch.searchsorted(query, query)
-        shape = len(self._floor), int(place.max()) + 1
-        self._scores.append(scores.new_full(shape, -math.inf).index_put_((query, place), scores[kept]))
+        shape = len(self.floor), int(place.max()) + 1
+        self._scores.append(
+            scores.new_full(shape, -math.inf).index_put_((query, place), scores[kept])
+        )
         self._keys.append(keys.new_zeros(shape).index_put_((query, place), keys[kept]))
-        if sum(each.shape[1] for each in self._scores) >= 2 * self._k:
+        if sum(each.shape[1] for each in self._scores) >= 2 * self.k:
             self._merge()
 
     def _merge(self) -> None:
         if len(self._scores) > 1:
-            scores, keys = select_best(torch.cat(self._scores, 1), torch.cat(self._keys, 1), self._k)
+            scores, keys = select_best(torch.cat(self._scores, 1), torch.cat(self._keys, 1), self.k)
             self._scores, self._keys = [scores], [keys]
             last = scores.amin(1)
             self._raise_floor(last, keys.masked_fill(scores > last[:, None], -_LAST_KEY).amax(1))
 
     def _raise_floor(self, floor: Tensor, key: Tensor | int) -> None:
-        self._floor_key = torch.where(floor >= self._floor, key, self._floor_key)
-        self._floor = torch.maximum(floor, self._floor)
+        self._floor_key = torch.where(floor >= self.floor, key, self._floor_key)
+        self.floor = torch.maximum(floor, self.floor)

@@ -1,6 +1,7 @@
 """The best scores of each query in a corpus, tile by tile."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gather._precision import full_precision
+from lightning_gather._similarity._screening import ScreenedScorer, TileScorer, has_fast_bfloat16
 from lightning_gather._similarity._selection import GROUP_SIZE, RunningBest
 
 # The most documents and queries in a tile. On a CPU it stays in the cache until it is sifted.
@@ -18,11 +20,14 @@ _DOCUMENT_ELEMENTS = 2**24
 # are none, so equal documents get equal scores wherever they stand.
 _SIDE_MULTIPLE = 3 * GROUP_SIZE
 _STRIDE_MULTIPLE = 16
+# Screening pays once there are so many queries, and so many documents in all and for each place.
+_SCREENED_FROM = 192, 24_576, 512
 
 
 class TileShape(NamedTuple):
     documents: int
     queries: int
+    is_screened: bool
 
 
 class MaskedPairs(NamedTuple):
@@ -38,11 +43,18 @@ class TopK(NamedTuple):
     masked_scores: Tensor  # (pairs,), from the same products; 0 where no document has the key
 
 
-def choose_tile(documents: int, queries: int, width: int, device: torch.device) -> TileShape:
+def choose_tile(
+    documents: int, queries: int, width: int, k: int, dtype: torch.dtype, device: torch.device
+) -> TileShape:
     """A shape that covers ``documents`` by ``queries`` with little padding."""
     most_documents, most_queries = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
     most_documents = min(most_documents, max(1, _DOCUMENT_ELEMENTS // width))
-    return TileShape(_even_side(documents, most_documents), _even_side(queries, most_queries))
+    is_large = all(map(operator.ge, (queries, documents, documents // k), _SCREENED_FROM))
+    return TileShape(
+        _even_side(documents, most_documents),
+        _even_side(queries, most_queries),
+        is_large and dtype == torch.float32 and has_fast_bfloat16(device),
+    )
 
 
 def topk(
@@ -67,26 +79,19 @@ def topk(
     starts = range(0, count, shape.queries)
     strips = _aligned_rows(len(starts) * shape.queries, width, queries)
     _load(strips, queries, normalize)
-    documents, tile = _aligned_rows(shape.documents, width, queries), queries.new_empty(shape)
+    documents = _aligned_rows(shape.documents, width, queries)
+    scorer = (ScreenedScorer if shape.is_screened else TileScorer)(strips, documents, shape.queries)
     running = [RunningBest(min(shape.queries, count - start), k, queries) for start in starts]
     masks = _PairIndex(masked, shape.queries, len(starts), queries.device)
     masked_scores = queries.new_zeros(len(masked.keys))
     with full_precision(queries.device.type):
         for rows, keys in tiles:
             _load(documents, rows, normalize)
-            by_strip = masks.find(keys)
-            keys = torch.cat([keys, keys.new_zeros(len(documents) - len(keys))]).to(tile.device)
-            for start, best, found in zip(starts, running, by_strip, strict=True):
+            scorer.start_tile(keys)
+            for start, best, found in zip(starts, running, masks.find(keys), strict=True):
                 strip = slice(start, start + shape.queries)
-                scores = torch.mm(documents, strips[strip].T, out=tile)[:, : count - start]
-                scores[len(rows) :] = -math.inf
-                if found.numel():
-                    pair, document, query = found
-                    masked_scores[pair] = scores[document, query]
-                    scores[document, query] = scores.new_full((), -math.inf)
-                if max_scores is not None:
-                    scores.masked_fill_(scores > max_scores[strip], -math.inf)
-                best.add(scores, keys)
+                ceiling = None if max_scores is None else max_scores[strip]
+                masked_scores[found[0]] = scorer.add_to(best, strip, found[1:], ceiling)
     scores, keys = map(torch.cat, zip(*(best.result() for best in running), strict=True))
     return TopK(scores, keys, masked_scores)
 
@@ -100,9 +105,9 @@ class _PairIndex:
         self._strips, self._device = strips, device
 
     def find(self, keys: Tensor) -> tuple[Tensor, ...]:
-        """For each strip of queries, ``(3, pairs)``: a pair's number, its document and its query."""
+        """For each strip of queries, ``(3, pairs)``: a pair's number, document and query."""
         if not len(self._keys):
-            return (self._keys,) * self._strips
+            return (keys.new_empty(3, 0, device=self._device),) * self._strips
         first = torch.searchsorted(self._keys, keys)
         counts = torch.searchsorted(self._keys, keys, right=True) - first
         document = torch.repeat_interleave(counts)

@@ -74,8 +74,8 @@ def random_case(seed):
 
 def search_own(cases, backend):
     results = []
-    for case, (of_queries, of_documents, has_ids) in cases:
-        with small_tiles(), algorithms_of(backend):
+    for number, (case, (of_queries, of_documents, has_ids)) in enumerate(cases):
+        with small_tiles(screened=number % 2), algorithms_of(backend):
             found = search(
                 own_rows(case["queries"], of_queries),
                 own_rows(case["documents"], of_documents),
@@ -110,24 +110,25 @@ def test_full_tiles_agree_with_topk(k, order):
     assert_close(search(queries, documents, k, normalize=False), tuple(expected))
 
 
-def search_copies(queries, documents, ids, splits):
+def search_copies(queries, documents, ids, splits, screened):
     results = []
     for split in splits:
         own = {"documents": own_rows(documents, split), "document_ids": own_rows(ids, split)}
-        with small_tiles():
+        with small_tiles(screened):
             results.append(search(queries, k=8, **own))
     return results
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("way", ["float32", "screened", "float64"])
 @pytest.mark.parametrize("width", [3, 37, 300])
-def test_copies_of_a_document_tie_wherever_they_are(ranks, dtype, width):
+def test_copies_of_a_document_tie_wherever_they_are(ranks, way, width):
+    dtype = getattr(torch, way, torch.float32)
     queries, distinct = torch.randn(13, width, dtype=dtype).split([3, 10])
     documents, ids = distinct.repeat(21, 1), torch.randperm(210)
     nearest = (F.normalize(queries) @ F.normalize(distinct).T).argmax(1)
     expected = ids.view(21, 10).T[nearest].sort().values[:, :8]
     splits = [(210, 0, 0), (70, 70, 70), (1, 190, 19)]
-    for results in ranks.run(search_copies, queries, documents, ids, splits):
+    for results in ranks.run(search_copies, queries, documents, ids, splits, way == "screened"):
         assert_same([found for _, found in results], [expected] * 3)
 
 

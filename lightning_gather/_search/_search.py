@@ -44,7 +44,7 @@ def search(
         document_ids: ``m`` integers or strings. Of the rows with one id, the first counts. Without
             them, a document's id is its row in rank order.
         exclude_ids: For each query, an id or several that it must not find, such as its positives:
-            a tensor or an array of shape ``(n,)`` or ``(n, r)``, or a list of ids or of collections.
+            a tensor or an array of shape ``(n,)`` or ``(n, r)``, or a list of ids or of their sets.
         max_score: Scores above this are left out. One number, or ``(n,)`` with one for each query.
         normalize: Whether scores are cosines, or else inner products.
         group: The ranks that hold the corpus. By default all, or the strategy's data-parallel ones.
@@ -54,7 +54,7 @@ def search(
         And their ids: an int64 tensor like the scores, or ``n`` lists of strings. A place that
         cannot be filled has the score ``-inf``, and the id -1 or None.
 
-    Example:
+    Examples:
         >>> queries, documents = torch.tensor([[1.0, 0.5, 0.0]]), torch.eye(3)
         >>> search(queries, documents, 2, normalize=False)
         (tensor([[1.0000, 0.5000]]), tensor([[0, 1]]))

@@ -28,7 +28,7 @@ class MatryoshkaLoss(nn.Module):
         dims: The lengths of the prefixes. Columns past the longest learn nothing.
         weights: One for each of ``dims``. The default is 1 for all.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_gather.losses import InfoNCELoss
         >>> loss = MatryoshkaLoss(InfoNCELoss(), dims=[64, 32, 16])

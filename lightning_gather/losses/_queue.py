@@ -23,7 +23,7 @@ class NegativeQueue(nn.Module):
         size: The most keys that it holds. It starts empty.
         width: The length of a key.
 
-    Example:
+    Examples:
         >>> queue = NegativeQueue(size=3, width=1)
         >>> queue.push(torch.tensor([[1.0], [2.0]]))
         >>> queue.push(torch.tensor([[3.0], [4.0]]))

@@ -54,7 +54,7 @@ def fuse_sync(metric: _ModuleT, *, keep_cache: bool = False) -> _ModuleT:
     Returns:
         ``metric``, converted in place.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torchmetrics import AUROC
         >>> auroc = fuse_sync(AUROC(task="binary"))

@@ -27,7 +27,7 @@ class GatherMetric(NestedListMetric):
             by it, with the first row of each id. This drops the samples that a sampler repeats.
         kwargs: As for ``Metric``, except that ``compute_with_cache`` is off by default.
 
-    Example:
+    Examples:
         >>> import torch
         >>> class Worst(GatherMetric):
         ...     def __init__(self):

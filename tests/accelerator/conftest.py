@@ -7,8 +7,6 @@ import torch.distributed as dist
 from tests.accelerator.pool import DevicePool, own_device
 
 PENDING = (
-    "update_never_waits",
-    "items_from_the_cpu_join",
     "sharded_model_trains",
 )
 

@@ -41,6 +41,14 @@ def cases(**options):
     yield EmbeddingRetrieval(**options), pairs | {"document_ids": names}
     with_ids = pairs | {"document_ids": ids, "relevant_ids": padded}
     yield EmbeddingRetrieval(pad_id=-1, **options), with_ids
+    graded = [{name: 2, "d3": 1, "absent": 1} for name in names]
+    with_grades = {"document_ids": names, "relevant_ids": graded, "exclude_ids": names[::-1]}
+    yield (
+        EmbeddingRetrieval(measures=["ndcg", "map"], missing="count", **options),
+        pairs | with_grades,
+    )
+    yield EmbeddingRetrieval(**options), pairs | {"document_ids": ids, "exclude_ids": ids.flip(0)}
+    yield KNNAccuracy(5, temperature=0.1, **options), {"features": x, "labels": labels.tolist()}
 
 
 def stock_cases():

@@ -61,7 +61,7 @@ def chunked_forward(
         chunk_modules: The module or modules that the encoder uses. Only sharded or compiled ones
             that are not the encoder, its object or its variables need to be named.
 
-    Example:
+    Examples:
         >>> encoder, batch = nn.Linear(8, 2), torch.randn(100, 8)
         >>> chunked_forward(encoder, batch, chunk_size=16).shape
         torch.Size([100, 2])

@@ -16,7 +16,7 @@ from lightning_gather._search import (
     search_in_blocks,
 )
 from lightning_gather._tree import read_ids
-from lightning_gather.metrics._ranking._search_metric import SearchMetric
+from lightning_gather.metrics._ranking._search_metric import SearchMetric, without_gaps
 from lightning_gather.metrics._sync import NoDataError, call_name
 
 
@@ -31,10 +31,10 @@ class KNNAccuracy(SearchMetric, embeddings=("features", "bank_features")):
 
     Args:
         k: The number of neighbours. Where there are fewer, all vote.
-        temperature: With one, a vote weighs ``exp(cosine / temperature)``. Without, all weigh alike.
+        temperature: With one, a vote weighs ``exp(cosine / temperature)``, and else 1.
         kwargs: As for ``GatherMetric``, except ``id_state``.
 
-    Example:
+    Examples:
         >>> metric = KNNAccuracy(k=1)
         >>> metric.update(torch.eye(2), ["cat", "dog"], bank=True)
         >>> metric.update(torch.tensor([[0.9, 0.1], [0.8, 0.3]]), ["cat", "dog"])
@@ -63,7 +63,7 @@ class KNNAccuracy(SearchMetric, embeddings=("features", "bank_features")):
         check_embeddings(features, "features")
         labels = read_ids(labels, "labels", (len(features),), features.device, strings=True)
         (self.bank_labels if bank else self.labels).append(labels)
-        (self.bank_features if bank else self.features).append(features)
+        (self.bank_features if bank else self.features).append(without_gaps(features))
 
     def compute(self) -> Tensor:
         """The accuracy over all samples that are not in the bank."""
@@ -82,7 +82,9 @@ class KNNAccuracy(SearchMetric, embeddings=("features", "bank_features")):
         # Keys follow the labels, so that a tie ends alike wherever the rows are.
         label_of_key, order = bank_labels.sort()
         keys = order.argsort()
-        exclusions = Exclusions(torch.full_like(labels, not has_bank), keys[:0] if has_bank else keys)
+        exclusions = Exclusions(
+            torch.full_like(labels, not has_bank), keys[:0] if has_bank else keys
+        )
         corpus = Corpus(bank, keys)
         blocks = search_in_blocks(
             comm, call, samples, corpus, k, device=device, normalize=True, exclusions=exclusions

@@ -26,7 +26,7 @@ from lightning_gather.metrics._ranking._judgements import (
     read_grades,
 )
 from lightning_gather.metrics._ranking._measures import MEASURES, sum_measures
-from lightning_gather.metrics._ranking._search_metric import SearchMetric
+from lightning_gather.metrics._ranking._search_metric import SearchMetric, without_gaps
 from lightning_gather.metrics._sync import call_name
 
 _FIRST_STATES = ("queries", "documents", "document_ids", "relevant_ids", "relevant_counts")
@@ -51,7 +51,7 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
         pad_id: An entry of ``relevant_ids`` or ``exclude_ids`` that only fills its row, such as -1.
         kwargs: As for ``GatherMetric``, except ``id_state``.
 
-    Example:
+    Examples:
         >>> metric = EmbeddingRetrieval(top_k=1)
         >>> metric.update(documents=torch.eye(3), document_ids=["a", "b", "c"])
         >>> metric.update(torch.eye(3)[:2], relevant_ids=[["a", "c"], ["c"]])
@@ -124,13 +124,13 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
         """
         _check_combination(queries, documents, relevant_ids, document_ids, exclude_ids)
         if documents is not None:
-            self.documents.append(documents)
+            self.documents.append(without_gaps(documents))
             if document_ids is not None:
                 shape, device = (len(documents),), documents.device
                 document_ids = read_ids(document_ids, "document_ids", shape, device, strings=True)
                 self.document_ids.append(document_ids)
         if queries is not None:
-            self.queries.append(queries)
+            self.queries.append(without_gaps(queries))
             relevant_ids = document_ids if relevant_ids is None else relevant_ids
             if relevant_ids is not None:
                 self._add_judgements(queries, relevant_ids, exclude_ids)

@@ -14,6 +14,12 @@ from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._sync import NoDataError, call_name, fetched_alone
 
 
+def without_gaps(embeddings: Tensor) -> Tensor:
+    """A copy of a view such as ``states[:, 0]``, which would keep every token's state alive."""
+    has_gaps = embeddings.ndim == 2 and embeddings.stride(0) > embeddings.shape[1]
+    return embeddings.clone(memory_format=torch.contiguous_format) if has_gaps else embeddings
+
+
 class SearchMetric(GatherMetric):
     """A mean over queries that each search a corpus. The embeddings stay on their ranks.
 

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
-from tests.checks import assert_close
+from tests.checks import assert_close, own_rows
 from tests.search.tiles import small_tiles
 
 EYE = torch.eye(3)
 
 
-def measured(features, labels, bank=None, k=20):
-    metric = KNNAccuracy(k)
+def measured(features, labels, bank=None, k=20, temperature=None):
+    metric = KNNAccuracy(k, temperature=temperature)
     metric.update(features, labels)
     if bank:
         metric.update(*bank, bank=True)
@@ -79,6 +79,48 @@ def test_it_agrees_with_scikit_learn():
     assert measured(*scored, bank, k=7) == pytest.approx(expected)
 
 
+def vote_on_own_rows(scored, bank, temperatures):
+    scored = [own_rows(column, (0, 150, 50)) for column in scored]
+    bank = [own_rows(column, (450, 0, 150)) for column in bank]
+    with small_tiles():
+        return [measured(*scored, bank, 50, each).item() for each in temperatures]
+
+
+def test_weighted_votes_agree_with_lightly(ranks):
+    from lightly.utils.benchmarking import knn_predict
+
+    labels = torch.randint(12, (800,))
+    features = F.normalize(torch.randn(12, 6)[labels] + torch.randn(800, 6)).double()
+    bank, scored = (features[200:], labels[200:]), (features[:200], labels[:200])
+    temperatures, expected = (0.01, 0.07, 1), []
+    for temperature in temperatures:
+        winners = knn_predict(scored[0], bank[0].T, bank[1], 12, 50, temperature)[:, 0]
+        expected.append((winners == scored[1]).double().mean().item())
+    assert len(set(expected)) == 3
+    assert_close(ranks.run(vote_on_own_rows, scored, bank, temperatures), [expected] * 3)
+
+
+@pytest.mark.parametrize(("temperature", "k"), [(5e-324, 1), (1e-9, 1), (math.inf, 9)])
+def test_extreme_temperatures_give_the_nearest_or_the_majority(temperature, k):
+    features, labels = torch.randn(200, 4), torch.randint(3, (200,))
+    assert measured(features, labels, None, 9, temperature) == measured(features, labels, None, k)
+
+
+def test_of_equally_near_neighbours_the_smaller_label_votes():
+    for labels in ([2, 1, 3], [1, 3, 2]):
+        assert measured(EYE[:1], [1], (EYE[[1, 1, 1]], labels), k=1) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_first_token_does_not_keep_the_others_alive(rows):
+    first, knn, retrieval = torch.randn(rows, 50, 8)[:, 0], KNNAccuracy(), EmbeddingRetrieval()
+    knn.update(first, range(rows))
+    retrieval.update(first, first)
+    for (kept,) in (knn.features, retrieval.queries, retrieval.documents):
+        assert kept.equal(first)
+        assert kept.untyped_storage().nbytes() == first.nbytes
+
+
 def test_a_nan_is_not_a_neighbour():
     assert measured(EYE * math.nan, [0, 0, 0]).isnan()
 
@@ -98,6 +140,7 @@ def test_plot(metric, second, points):
     ("call", "kind", "words"),
     [
         (lambda: KNNAccuracy(True), ValueError, "k must be a positive int"),
+        (lambda: KNNAccuracy(temperature=0), ValueError, "temperature must be positive"),
         (lambda: measured(EYE, [0, 1]), ValueError, "labels has 2 entries for 3 rows"),
         (lambda: measured(EYE, torch.ones(3)), TypeError, "labels must hold integers or strings"),
         (lambda: measured(EYE[:1], [0]), RuntimeError, "at least 2 samples"),

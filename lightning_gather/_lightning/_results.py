@@ -15,6 +15,7 @@ uses(
     "_logger_connector.on_batch_end",
     "_logger_connector.on_epoch_end",
     "fit_loop.epoch_loop._results.update_metrics",
+    "test_loop._results.log",
     "test_loop._results.metrics",
     "test_loop._results.reset",
     "test_loop._results.dataloader_idx",
@@ -83,7 +84,9 @@ class LogEntry:
     def clear_step_value(self) -> None:
         self._entry._forward_cache = None
 
-    def step_synced_by(self, sync: Callable[[Tensor], Tensor]) -> Any:
+    def step_synced_by(
+        self, sync: Callable[[Tensor], Tensor]
+    ) -> contextlib.AbstractContextManager[None]:
         """A context in which ``sync`` makes the step's value, in place of the strategy."""
         return overridden(self._entry.meta.sync, "_fn", sync)
 
@@ -147,17 +150,16 @@ class LoopResults:
     @contextlib.contextmanager
     def observed(
         self,
-        around_update: Callable[[str, int], contextlib.AbstractContextManager[None]],
+        run_update: Callable[[Callable[[], None], str, int], None],
         before_read: Callable[[], None],
         after_reset: Callable[[], None],
     ) -> Iterator[None]:
-        """``around_update`` gets the key and batch size. A read is one of the epoch's values."""
+        """``run_update`` gets an update, its key and batch size. A read is of an epoch's values."""
         results = self._results
         update, read, reset = results.update_metrics, results.metrics, results.reset
 
-        def update_within(key: str, value: Any, batch_size: int) -> None:
-            with around_update(key, batch_size):
-                update(key, value, batch_size)
+        def hand_over(key: str, value: Any, batch_size: int) -> None:
+            run_update(lambda: update(key, value, batch_size), key, batch_size)
 
         def read_after(on_step: bool) -> Any:
             if not on_step:
@@ -171,7 +173,7 @@ class LoopResults:
                 after_reset()
 
         with (
-            overridden(results, "update_metrics", update_within),
+            overridden(results, "update_metrics", hand_over),
             overridden(results, "metrics", read_after),
             overridden(results, "reset", reset_and_tell),
         ):

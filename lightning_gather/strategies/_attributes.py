@@ -43,29 +43,44 @@ def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tup
     while waiting:
         start, holder = waiting.popleft()
         for name, value in _attributes(holder):
-            turns = collections.deque([(start, iter([(name, value)]))])
-            patience = _PATIENCE
-            while turns and patience > 0:
-                parent, items = turns.popleft()
-                taken = list(itertools.islice(items, _ITEMS_PER_TURN))
-                patience -= len(taken)
-                for key, item in taken:
-                    kind, path = type(item), (*parent, key)
-                    yield path, item
-                    if _is_leaf(kind):
-                        if issubclass(kind, Metric | MetricCollection):
-                            patience = _PATIENCE
-                    elif id(item) not in seen:
-                        seen.add(id(item))
-                        if issubclass(kind, Module):
-                            waiting.append((path, item))
-                            patience = _PATIENCE
-                        elif issubclass(kind, CONTAINERS):
-                            turns.append((path, _items(item)))
-                        else:  # all at once: an object has few attributes, and any may matter
-                            turns.extend((path, iter([each])) for each in _attributes(item))
-                if len(taken) == _ITEMS_PER_TURN:
-                    turns.append((parent, items))
+            path, kind = (*start, name), type(value)
+            yield path, value
+            if not _is_leaf(kind) and id(value) not in seen:
+                seen.add(id(value))
+                if issubclass(kind, Module):
+                    waiting.append((path, value))
+                else:
+                    yield from _search(path, value, seen, waiting)
+
+
+def _search(
+    start: Path, owner: object, seen: set[int], modules: collections.deque[tuple[Path, Any]]
+) -> Iterator[tuple[Path, Any]]:
+    """What one attribute holds. The modules in it are added to ``modules``, and not entered."""
+    turns, patience = collections.deque(_turns(start, owner)), _PATIENCE
+    while turns and patience > 0:
+        parent, items = turns.popleft()
+        taken = list(itertools.islice(items, _ITEMS_PER_TURN))
+        patience -= len(taken)
+        for key, item in taken:
+            kind, path = type(item), (*parent, key)
+            yield path, item
+            if issubclass(kind, Module):  # a metric is one too
+                patience = _PATIENCE
+            if not _is_leaf(kind) and id(item) not in seen:
+                seen.add(id(item))
+                if issubclass(kind, Module):
+                    modules.append((path, item))
+                else:
+                    turns.extend(_turns(path, item))
+        if len(taken) == _ITEMS_PER_TURN:
+            turns.append((parent, items))
+
+
+def _turns(path: Path, owner: object) -> list[tuple[Path, Iterator[tuple[Any, Any]]]]:
+    """An object has few attributes and any may matter, so each gets a turn of its own."""
+    turns = [(path, iter([each])) for each in _attributes(owner)]
+    return [*turns, (path, _items(owner))] if issubclass(type(owner), CONTAINERS) else turns
 
 
 @functools.lru_cache(1024)
@@ -87,8 +102,8 @@ def _attributes(owner: object) -> list[tuple[str, Any]]:
     registered = [*own["_modules"].items(), *own["_buffers"].items()]
     if is_sharded(owner) and not hasattr(kind, "trainer"):  # type: ignore[arg-type]
         return registered  # the rest is FSDP's bookkeeping
-    plain = [(name, own[name]) for name in own if name not in _FRAMEWORK_NAMES]
-    return registered + [(name, value) for name, value in plain if not name.startswith("__")]
+    plain = (name for name in own if name not in _FRAMEWORK_NAMES and not name.startswith("__"))
+    return registered + [(name, own[name]) for name in plain]
 
 
 @functools.lru_cache(1024)

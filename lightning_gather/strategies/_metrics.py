@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gather._lightning import require
 from lightning_gather.metrics import fuse_sync, has_joint_sync
@@ -76,6 +77,16 @@ def needs_equal_updates(metric: Metric, has_updates: bool) -> bool:
     states = metric.metric_state.values()
     is_fragile = any(isinstance(state, list) or not has_updates for state in states)
     return is_fragile and metric.sync_on_compute and not has_joint_sync(metric)
+
+
+def count_paired_items(metric: Metric) -> int:
+    """The items of lists that torchmetrics' own sync gathers one by one, so ranks must agree."""
+    if has_joint_sync(metric) or not metric.sync_on_compute:
+        return 0
+    require(metric, "_reductions")
+    states = metric.metric_state.items()
+    lists = ((name, state) for name, state in states if isinstance(state, list))
+    return sum(len(state) for name, state in lists if metric._reductions[name] is not dim_zero_cat)
 
 
 @contextlib.contextmanager

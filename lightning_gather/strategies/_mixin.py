@@ -13,7 +13,11 @@ from torch.nn import Module
 from lightning_gather._comm import LOCAL, current_step, get_context, make_context, use_context
 from lightning_gather._lightning import check_names, global_batches_kept, group_timeout
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.strategies._evaluation import ExactEvaluation, add_advice
+from lightning_gather.strategies._evaluation import (
+    ExactEvaluation,
+    add_advice,
+    warn_of_sent_stand_in,
+)
 from lightning_gather.strategies._logs import LogsByName, add_logging_advice
 from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
 from lightning_gather.strategies._sharded_models import ShardedModelMixin
@@ -141,6 +145,8 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
         super().on_exception(exception)
         add_advice(exception)
         add_logging_advice(exception)
+        if self._evaluation is not None:
+            self._evaluation.explain_failure()
 
     def teardown(self) -> None:
         try:
@@ -162,6 +168,8 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
             return super().all_gather(tensor, group, sync_grads)
         if comm.size == self.world_size:  # Lightning passes the world where the user passed None
             comm = get_context()
+        if self.in_stand_in_step:
+            warn_of_sent_stand_in("self.all_gather", self._warn)
         return gather_and_stack(comm, tensor, sync_grads)
 
     def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:

@@ -9,6 +9,7 @@ from tests.examples.scripts import EXAMPLES, run_on_this_rank
 TINY = {
     "chunked_forward": "--batch 8 --length 4 --width 8 --chunk-sizes 2 --seconds 0",
     "clip_loss": "--sizes 64x8 --memory-size 64x8 --seconds 0",
+    "evaluation": "--steps 2 --step-ms 0 --layers 1 --seconds 0 --keys 2 --epochs 1",
     "gather": "--cases 2*3,1x4 --scaling 3,1x4 --seconds 0",
     "gpu_losses": "--device cpu --cases 64x16,float32 --huge-case 128x16,float32 --seconds 0",
     "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",

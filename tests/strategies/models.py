@@ -110,3 +110,39 @@ def evaluate(loaders, stage="test", strategy="ours", model=Judge, **options):
         trainer = make_trainer(strategy, **options)
         logged = getattr(trainer, stage)(model, loaders, verbose=False)
     return logged, model.samples, model.steps, warned
+
+
+class Scripted(L.LightningModule):
+    """Each of its steps is ``step(module, batch)``, and ``state`` gives its attributes."""
+
+    def __init__(self, step=None, **state):
+        super().__init__()
+        self.weight, self.step = torch.nn.Parameter(torch.zeros(())), step
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        self.batch_idx = str(batch_idx)  # a number that changes would count as a side effect
+        if self.step is not None:
+            self.step(self, batch)
+
+    validation_step = test_step
+
+    def training_step(self, batch, batch_idx):
+        self.test_step(batch, batch_idx)
+        return self.weight * 0
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def numbers(size, batch_size):
+    return DataLoader(torch.arange(size, dtype=torch.float64), batch_size)
+
+
+def run_script(step, loaders, stage="test", strategy="ours", state=None, **options):
+    """What a run of a ``Scripted`` module logs, and its warnings."""
+    with sharding_warnings() as warned:
+        trainer = make_trainer(strategy, **options)
+        getattr(trainer, stage)(Scripted(step, **state or {}), loaders)
+    return {key: value.item() for key, value in trainer.callback_metrics.items()}, warned

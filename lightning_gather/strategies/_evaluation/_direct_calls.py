@@ -1,4 +1,4 @@
-"""Checks torch's own collectives in a step whose batches differ in size between the ranks."""
+"""Checks torch's own collectives in a step whose batches are uneven, or repeat a sample."""
 
 from collections.abc import Callable
 
@@ -12,12 +12,11 @@ _CURE = (
 _MOVE_NO_ROWS = "barrier", "monitored_barrier", "broadcast"
 
 
-def check_direct_call(
+def check_uneven_call(
     comm: CommContext, call: DirectCall, warn: Callable[[str, str], None] | None
 ) -> None:
     """Raise on all of the call's ranks where the backend would abort or hang. Else ``warn``."""
-    members = get_context(call.group)
-    if len(set(members.ranks) & set(comm.ranks)) < 2:  # tensor parallelism, on one batch
+    if not _joins_batches(comm, call):
         return
     if warn is not None and call.name not in _MOVE_NO_ROWS and comm.rank == 0:
         warn(
@@ -28,6 +27,7 @@ def check_direct_call(
         )
     if call.sizes is None:
         return
+    members = get_context(call.group)
     members = comm if members.ranks == comm.ranks else members
     by_rank = members.handshake(f"torch.distributed's {call.name}", call.sizes)
     if any(sizes != call.sizes for sizes in by_rank):
@@ -37,3 +37,23 @@ def check_direct_call(
             f"{contrast(zip(members.ranks, counts, strict=True))}. Exact evaluation gives the "
             f"ranks last batches of different sizes. {_CURE}."
         )
+
+
+def check_stand_in_call(
+    comm: CommContext, warn: Callable[[str, str], None], call: DirectCall | None
+) -> None:
+    if call is not None and call.name not in _MOVE_NO_ROWS and _joins_batches(comm, call):
+        warn_of_sent_stand_in(f"{call.name} of torch.distributed", warn)
+
+
+def warn_of_sent_stand_in(call: str, warn: Callable[[str, str], None]) -> None:
+    warn(
+        f"cannot take a stand-in step out of {call}, so its result includes a repeated sample. "
+        "Use lightning_gather.all_gather, all_reduce or global_mean, which leave it out",
+        "a stand-in in a collective",
+    )
+
+
+def _joins_batches(comm: CommContext, call: DirectCall) -> bool:
+    """Not so in tensor parallelism, whose ranks hold the same batch."""
+    return len(set(get_context(call.group).ranks) & set(comm.ranks)) > 1

@@ -12,7 +12,6 @@ from lightning_gather._lightning import (
     FetchedBatch,
     Layout,
     RunningLoop,
-    empty_ranks_kept_in_step,
     evaluation_loaders_changed,
 )
 from lightning_gather.strategies._evaluation import _warnings
@@ -39,7 +38,6 @@ class ExactEvaluation:
     def installed(self) -> Iterator[None]:
         with (
             evaluation_loaders_changed(self._trainer, self._comm.size, self._shard),
-            empty_ranks_kept_in_step(self._trainer),
             self._running,
         ):
             yield
@@ -67,6 +65,16 @@ class ExactEvaluation:
         """See :meth:`StepSynchronizer.announce`."""
         if self._synchronizer is not None:
             self._synchronizer.announce(call)
+
+    def explain_failure(self) -> None:
+        """Call this on an exception, which may come from code that expects at least one step."""
+        if self._synchronizer is not None and self._synchronizer.has_sat_out:
+            self._warn(
+                f"ran no step of a loader on rank {self._trainer.global_rank}, which had no sample "
+                "in it. If the error comes from that, as a division by a count of 0 would, keep "
+                "the state in a torchmetrics metric, use fewer ranks, or pass exact_eval=False",
+                "a rank with no step",
+            )
 
     def _pace(
         self, loop: RunningLoop, synchronizer: StepSynchronizer, layouts: list[Layout | None]

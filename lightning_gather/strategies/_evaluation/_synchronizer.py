@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,15 @@ from lightning_gather._comm import CommContext, DirectCall, watch_collectives
 from lightning_gather._errors import GatherMismatchError
 from lightning_gather._lightning import FetchedBatch, Layout, RunningLoop
 from lightning_gather._torch_internals import is_sharded
-from lightning_gather.strategies._evaluation._direct_calls import check_direct_call
+from lightning_gather.strategies._evaluation import _warnings
+from lightning_gather.strategies._evaluation._direct_calls import (
+    check_stand_in_call,
+    check_uneven_call,
+)
 from lightning_gather.strategies._evaluation._side_effects import StateSummary
 from lightning_gather.strategies._evaluation._stand_ins import stand_in_step
 from lightning_gather.strategies._metrics import (
+    count_paired_items,
     drop_cached_result,
     find_metrics,
     has_cached_result,
@@ -53,6 +59,7 @@ class StepSynchronizer:
         self._trainer, self._comm, self._loop = trainer, comm, loop
         self._fuse_metrics, self._warn = fuse_metrics, warn
         self._is_model_sharded = _is_model_sharded(trainer.strategy)
+        self.has_sat_out = False  # whether this rank took no step at all in some loader
         # Of the running loader:
         self._layout: Layout | None = None
         self._short_steps: collections.deque[int] = collections.deque()  # not yet voted on
@@ -128,10 +135,15 @@ class StepSynchronizer:
         has_updates = not self._has_empty_ranks
         is_needed = any(needs_equal_updates(metric, has_updates) for metric in metrics)
         if self._vote(is_needed or self._is_model_sharded):
-            with stand_in_step(self._trainer, self._loop, self._warn):
+            check = functools.partial(check_stand_in_call, self._comm, self._warn)
+            with (
+                stand_in_step(self._trainer, self._loop, self._warn),
+                watch_collectives(lambda call: None if self._is_model_sharded else check(call)),
+            ):
                 self._run(step)
         else:
             self._loop.skip_step(dataloader_idx)
+            self.has_sat_out |= self._has_empty_ranks and not self._short_steps
 
     def _vote(self, is_needed: bool) -> bool:
         self._short_steps.popleft()
@@ -145,7 +157,7 @@ class StepSynchronizer:
     def _check(self, call: DirectCall | None) -> None:
         if call is not None:
             # A sharded model gathers its parameters in every step, which deserves no warning.
-            check_direct_call(self._comm, call, None if self._is_model_sharded else self._warn)
+            check_uneven_call(self._comm, call, None if self._is_model_sharded else self._warn)
 
     def _start_stream(self, own: FetchedBatch | None, index: int) -> Iterator[FetchedBatch]:
         """Yield another rank's first batch on a rank that has none, in case it must stand in."""
@@ -169,9 +181,13 @@ class StepSynchronizer:
         self._may_be_uneven = False
         metrics = name_metrics(self._trainer, fuse=self._fuse_metrics)
         cached = [name for name, metric in metrics.items() if has_cached_result(metric)]
-        by_rank = self._comm.handshake(f"{_END} {index}", cached)
-        for name in set(cached).difference(set(cached).intersection(*by_rank)):
+        items = {name: n for name, each in metrics.items() if (n := count_paired_items(each))}
+        replies = self._comm.handshake(f"{_END} {index}", [cached, items])
+        cached_by_rank, items_by_rank = zip(*replies, strict=True)
+        for name in set(cached).difference(set(cached).intersection(*cached_by_rank)):
             drop_cached_result(metrics[name])
+        if self._comm.rank == 0 and (text := _warnings.of_unequal_lists(items_by_rank)):
+            self._warn(text, "lists of unequal length")
 
 
 def add_advice(error: BaseException) -> None:

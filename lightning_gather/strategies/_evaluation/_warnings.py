@@ -1,6 +1,6 @@
-"""What to tell the user of a loader that cannot be evaluated exactly. None where it can."""
+"""What to tell the user where evaluation cannot be exact. None where it can."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -57,6 +57,19 @@ def of_ignored_batch_sampler(loader: Any) -> str | None:
     return (
         f"cannot shard a {type(loader).__name__}, whose __iter__ does not read its batch_sampler, "
         "so some samples were repeated. Take the batches from super().__iter__()"
+    )
+
+
+def of_unequal_lists(items_by_rank: Sequence[Mapping[str, int]]) -> str | None:
+    """``items_by_rank`` counts the items of each metric that has no fused sync."""
+    names = dict.fromkeys(name for items in items_by_rank for name in items)
+    unequal = [x for x in names if len({items.get(x) for items in items_by_rank}) > 1]
+    if not unequal:
+        return None
+    return (
+        f"has given the ranks different numbers of items in {', '.join(unequal)}, on which "
+        "torchmetrics' own sync aborts or hangs. Leave fuse_metrics on and the metric's sync as it "
+        "is, or pass exact_eval=False to pad the batches with repeated samples"
     )
 
 

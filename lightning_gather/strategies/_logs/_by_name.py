@@ -2,13 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lightning.pytorch import Trainer
 
 from lightning_gather._comm import CommContext, current_step, get_context
 from lightning_gather._errors import GatherMismatchError
-from lightning_gather._lightning import LogEntry, before_logs_are_read, loop_results, preceded
+from lightning_gather._lightning import (
+    LogEntry,
+    before_logs_are_read,
+    empty_ranks_kept_in_step,
+    loop_results,
+    preceded,
+)
 from lightning_gather.strategies._logs._epoch_values import EpochValues, Moment
 from lightning_gather.strategies._logs._step_values import STEP_CALL_END, sync_step_value
 
@@ -35,8 +41,9 @@ class LogsByName:
     def installed(self) -> Iterator[None]:
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
+            stack.enter_context(empty_ranks_kept_in_step(trainer))
             for values in self._loops:
-                update = functools.partial(self._updating, values)
+                update = functools.partial(self._run_update, values)
                 stack.enter_context(values.results.observed(update, values.on_read, values.reset))
             at_epoch_end = functools.partial(self._sync, Moment.EPOCH_END)
             stack.enter_context(
@@ -78,30 +85,35 @@ class LogsByName:
             if values.results.is_running:
                 values.sync(moment)
 
-    @contextlib.contextmanager
-    def _updating(self, values: EpochValues, key: str, batch_size: int) -> Iterator[None]:
-        entry, is_stand_in = values.results[key], current_step().is_stand_in
+    def _run_update(
+        self, values: EpochValues, update: Callable[[], None], key: str, batch_size: int
+    ) -> None:
+        entry = values.results[key]
         options, is_ours = entry.options, self._is_among_all_ranks(entry)
-        is_synced = options.sync_dist and options.reduction != "metric"
-        with contextlib.ExitStack() as stack:
-            if is_stand_in:
-                stack.enter_context(entry.total_kept())
-            if is_ours and is_synced and options.on_step:
-                sync = functools.partial(sync_step_value, self._comm, options, batch_size)
-                stack.enter_context(entry.step_synced_by(sync))
-                if self._trainer.training:
-                    is_step = options.hook == _STEP
-                    self._syncs_in.add(options.hook if is_step else _HOOKS)
-            yield
-        if not is_stand_in:
-            values.keys_with_data.add(key)
-        elif key in values.keys_with_data:
-            if entry.is_rank_zero_only or not is_synced:
+        is_synced = is_ours and options.on_step and options.sync_dist
+        if is_synced and options.reduction != "metric":
+            update = functools.partial(self._update_together, update, entry, batch_size)
+        if current_step().is_stand_in:
+            with entry.total_kept():
+                update()
+            if key not in values.keys_with_data and entry.is_rank_zero_only:
+                entry.hide()  # a mean of nothing would be NaN
+            elif not is_synced:
                 entry.clear_step_value()
-        elif entry.is_rank_zero_only:
-            entry.hide()  # a mean of nothing would be NaN
+        else:
+            update()
+            values.keys_with_data.add(key)
         if is_ours and entry.on_epoch:
             values.unsent_keys[key] = None
+
+    def _update_together(
+        self, update: Callable[[], None], entry: LogEntry, batch_size: int
+    ) -> None:
+        if self._trainer.training:  # a hook may run before the step or after it
+            self._syncs_in.update([_STEP] if entry.options.hook == _STEP else [_STEP, _HOOKS])
+        sync = functools.partial(sync_step_value, self._comm, entry.options, batch_size)
+        with entry.step_synced_by(sync):
+            update()
 
     def _is_among_all_ranks(self, entry: LogEntry) -> bool:
         """Values for rank 0 alone or for another process group are left to Lightning."""

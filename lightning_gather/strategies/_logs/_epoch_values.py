@@ -32,6 +32,7 @@ class _Report(NamedTuple):
     """What one rank says of one key."""
 
     options: LogOptions
+    is_synced: bool
     total: float | None = None  # None for a metric object, or where only stand-ins logged
     weight: float = 0
     is_double: bool = False
@@ -101,19 +102,17 @@ class EpochValues:
             if entry.options.reduction == "metric":
                 # Whether a metric syncs is its own setting, whatever `sync_dist` says.
                 syncs = entry.value.sync_on_compute and entry.value.process_group is None
-                reports[key] = _Report(
-                    entry.options._replace(sync_dist=syncs),
-                    is_cached=has_cached_result(entry.value),
-                )
+                is_cached = has_cached_result(entry.value)
+                reports[key] = _Report(entry.options, syncs, is_cached=is_cached)
                 continue
-            reports[key] = _Report(entry.options)
+            reports[key] = _Report(entry.options, entry.options.sync_dist or self._sync_all)
             if key in self.keys_with_data:
                 is_mean = entry.options.reduction == "mean"
                 tensors[key] = [entry.value, entry.weight] if is_mean else [entry.value]
         numbers = iter(_read([tensor for each in tensors.values() for tensor in each]))
         for key, (total, *weight) in tensors.items():
             pair = next(numbers), next(numbers) if weight else 0
-            reports[key] = _Report(entries[key].options, *pair, total.dtype == torch.float64)
+            reports[key] = _Report(*reports[key][:2], *pair, total.dtype == torch.float64)
         return reports
 
     def _take_in(self, by_rank: list[dict[str, Any]], index: int | None) -> None:
@@ -125,12 +124,9 @@ class EpochValues:
         values, metrics = {}, {}
         for key, reports in changed.items():
             options = reports[min(reports)].options
-            if self._sync_all or any(each.options.sync_dist for each in reports.values()):
+            if is_synced := any(each.is_synced for each in reports.values()):
                 held = (reports.get(rank) for rank in range(self._comm.size))
                 check_alike(self._comm, options.name, [x and x.options.reduction for x in held])
-                is_synced = options.reduction != "metric" or options.sync_dist
-            else:
-                is_synced = False
             if options.reduction == "metric":
                 if is_synced:
                     metrics[key] = options

@@ -38,7 +38,7 @@ class Prefetching(DataLoader):
 
 class Counted(BatchSampler):
     def __iter__(self):
-        for self.count, batch in enumerate(super().__iter__()):  # noqa: B020
+        for self.count, batch in enumerate(super().__iter__()):
             yield batch
 
 

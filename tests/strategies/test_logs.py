@@ -4,7 +4,6 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
-from torch.utils.data import DataLoader
 from torchmetrics import MaxMetric, MeanMetric, SumMetric
 
 from lightning_gather import GatherMismatchError

@@ -48,6 +48,21 @@ def test_each_sample_once_in_equal_steps():
             assert len(batches) - real <= may_stand_in
 
 
+def test_a_batch_of_one_appears_only_where_it_must():
+    for size, world, batch_size, _ in cases():
+        for rank, loader in enumerate(shards(size, world, batch_size)):
+            if len(range(rank, size, world)) >= 2 * len(loader):
+                assert all(len(batch) > 1 for batch in loader), (size, world, batch_size)
+
+
+def test_the_layout_names_the_steps_whose_batches_differ():
+    for size, world, batch_size, _ in cases():
+        layouts = [find_layout(loader) for loader in shards(size, world, batch_size)]
+        by_step = enumerate(zip(*(layout.batch_sizes for layout in layouts), strict=True))
+        uneven = {step for step, sizes in by_step if len(set(sizes)) > 1}
+        assert all(layout.uneven_steps == uneven for layout in layouts)
+
+
 def test_any_batch_limit_gives_the_start_of_the_dataset():
     for size, world, batch_size in itertools.product([7, 13, 14, 25], [2, 3], [2, 4]):
         seen = []

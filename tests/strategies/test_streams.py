@@ -4,8 +4,17 @@ from torch.utils.data import DataLoader
 
 from lightning_gather import GatherMismatchError, all_gather
 from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.strategies import GatherDDPStrategy
 from tests.checks import error_of, the_same_error
-from tests.strategies.models import BOTH_GRAD_MODES, Judge, Stream, evaluate, stream
+from tests.strategies.models import (
+    BOTH_GRAD_MODES,
+    Judge,
+    Scripted,
+    Stream,
+    evaluate,
+    numbers,
+    stream,
+)
 from tests.trainers import make_trainer, sharding_warnings
 
 SPLITS = [(5, 1, 3), (0, 7, 0), (0, 0, 0), (2, 2, 0)]
@@ -59,6 +68,18 @@ def evaluate_own_shard(split):
 def test_a_rank_whose_loader_has_length_zero_joins_in(ranks):
     (expected,), samples, *_ = evaluate(DataLoader(range(4), 2))
     assert ranks.run(evaluate_own_shard, (3, 0, 1)) == [([pytest.approx(expected)], samples)] * 3
+
+
+def evaluate_own_shard_unpadded():
+    model = Scripted(lambda module, batch: module.log("max", batch.max()))
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer = make_trainer(GatherDDPStrategy(exact_eval=False), use_distributed_sampler=False)
+    trainer.test(model, numbers(len(Stream((2, 0, 1)).own()), 2), verbose=False)
+    return trainer.callback_metrics["max"].item()
+
+
+def test_it_joins_the_exchange_of_logs_without_exact_evaluation_too(ranks):
+    assert ranks.run(evaluate_own_shard_unpadded) == [1, pytest.approx(2 / 3), 0]
 
 
 class Communicating(Judge):

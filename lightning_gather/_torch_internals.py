@@ -33,3 +33,16 @@ def is_sharded(module: torch.nn.Module) -> bool:
     """Whether FSDP or FSDP2 gathers its parameters. By name, as importing FSDP takes a second."""
     names = (cls.__name__ for cls in type(module).__mro__)
     return not {"FSDPModule", "FullyShardedDataParallel"}.isdisjoint(names)
+
+
+def process_groups() -> list[ProcessGroup]:
+    """All that this process belongs to, whoever made them."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def count_collectives(group: ProcessGroup) -> int | None:
+    """A number that grows with each collective in ``group``. None unless its backend counts."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # gloo and NCCL do
+        return None

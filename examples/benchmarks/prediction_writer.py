@@ -5,6 +5,7 @@ python examples/benchmarks/prediction_writer.py [--mib 1024] [--steps 200]
 
 import argparse
 import functools
+import itertools
 import logging
 import os
 import pathlib
@@ -23,6 +24,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader
 
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
+from lightning_gather.strategies import GatherDDPStrategy
 
 WIDTH = 512
 SHUFFLE = 2**31 - 1  # a prime, so that id = index * SHUFFLE % samples is a permutation
@@ -52,19 +54,33 @@ class Embedder(L.LightningModule):
         return {"id": ids, "embedding": embedding}
 
 
-def predict(callbacks, samples, batch_size, step_seconds=0, keep=False):
+class Captioner(L.LightningModule):
+    def __init__(self, longest):
+        super().__init__()
+        self.longest = longest
+
+    def predict_step(self, index):
+        return [str(each) if each else "x" * self.longest for each in index.tolist()]
+
+
+def predict(callbacks, samples, batch_size, step_seconds=0, keep=False, model=None):
     trainer = L.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size(),
-        strategy="ddp",
+        strategy=GatherDDPStrategy(),
         plugins=LiveRanks(),
         callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
-    model = Embedder(samples, batch_size, step_seconds)
+    model = model or Embedder(samples, batch_size, step_seconds)
     return trainer.predict(model, DataLoader(range(samples), batch_size), return_predictions=keep)
+
+
+def writer(path, **options):
+    keys = "embedding" if path.suffix == ".npy" else None
+    return GatherPredictionWriter(path, keys=keys, **options)
 
 
 def gather_and_save(path, samples):
@@ -91,15 +107,14 @@ def check_order(path, samples, column):
 def large_file(folder, mib, with_peer):
     samples = int(mib * 2**20) // (4 * WIDTH)
 
-    def ours(path, id_key):
-        keys = "embedding" if path.suffix == ".npy" else None
-        predict([GatherPredictionWriter(path, keys=keys, id_key=id_key)], samples, 256)
+    def ours(path, id_key, resume=False):
+        predict([writer(path, id_key=id_key, resume=resume)], samples, 256)
 
-    cases = {
-        f"{suffix}{', id_key' if id_key else ''}": (ours, suffix, id_key)
-        for suffix in (".npy", ".parquet")
-        for id_key in (None, "id")
-    }
+    cases = {}
+    for suffix in ".npy", ".parquet":
+        cases[suffix] = ours, suffix, None
+        cases[f"{suffix}, id_key"] = ours, suffix, "id"
+        cases[f"{suffix}, resume"] = functools.partial(ours, resume=True), suffix, None
     if with_peer:
         cases["gather_object, .npy"] = (
             lambda path, _: gather_and_save(path, samples),
@@ -120,21 +135,36 @@ def large_file(folder, mib, with_peer):
         dist.barrier()
 
 
+def one_long_text(folder, longest):
+    """A .npy file gives every row the width of the longest, which the memory must not."""
+    path, samples = folder / "texts.npy", 10_000
+    callbacks = [GatherPredictionWriter(path)]
+    write = functools.partial(predict, callbacks, samples, 256, model=Captioner(longest))
+    start = time.perf_counter()
+    growth = harness.peak_growth(write)
+    seconds = harness.slowest(time.perf_counter() - start)
+    name = f".npy, one text of {longest:,} characters among {samples:,}"
+    harness.print_row([name, f"{seconds:.1f}", f"{growth:.0f}"])
+    if dist.get_rank() == 0:
+        texts = np.load(path, mmap_mode="r")
+        assert (len(texts[0]), texts[-1]) == (longest, str(samples - 1))
+        path.unlink()
+
+
 def overhead(folder, steps, batch_size, seconds):
-    samples = steps * batch_size * dist.get_world_size()
-    callbacks = {
-        "none": [],
-        "GatherOutputs": [GatherOutputs()],
-        "writer, .npy": [GatherPredictionWriter(folder / "a.npy", keys="embedding")],
-        "writer, .parquet": [GatherPredictionWriter(folder / "a.parquet")],
-    }
-    times = harness.time_in_turns(
-        {
-            name: functools.partial(predict, used, samples, batch_size, step_seconds=0.01)
-            for name, used in callbacks.items()
-        },
-        seconds,
-    )
+    samples, runs = steps * batch_size * dist.get_world_size(), itertools.count()
+
+    def run_with(*callbacks):
+        predict(list(callbacks), samples, batch_size, step_seconds=0.01)
+
+    def write(suffix, resume):
+        run_with(writer(folder / f"{next(runs)}{suffix}", resume=resume))
+
+    contenders = {"none": run_with, "GatherOutputs": lambda: run_with(GatherOutputs())}
+    for suffix, resume in itertools.product([".npy", ".parquet"], [False, True]):
+        name = f"writer, {suffix}{', resume' * resume}"
+        contenders[name] = functools.partial(write, suffix, resume)
+    times = harness.time_in_turns(contenders, seconds)
     columns = [f"{steps} steps of 10 ms, {batch_size} x {WIDTH} floats each", "ms", "added"]
     harness.print_heading(["torch", "lightning", "pyarrow"], columns)
     for name, milliseconds in times.items():
@@ -148,6 +178,7 @@ def run(args):
         warnings.simplefilter("ignore")
         if args.mib:
             large_file(pathlib.Path(folder), args.mib, not args.no_peer)
+            one_long_text(pathlib.Path(folder), min(20_000, int(20 * args.mib)))
         for batch_size in args.batch_sizes if args.steps else ():
             overhead(pathlib.Path(folder), args.steps, batch_size, args.seconds)
 
@@ -159,9 +190,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--no-peer", action="store_true", help="the peer takes 4 times the file")
     parser.add_argument("--steps", type=int, default=200, help="for the overhead; 0 skips it")
-    parser.add_argument(
-        "--batch-sizes", type=int, nargs="+", default=[8, 32], help="for the overhead"
-    )
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32], help="for the overhead")
     parser.add_argument("--seconds", type=float, default=0, help="timing beyond 5 rounds")
     parser.add_argument("--folder", help="on a disk; by default the temporary folder")
     harness.launch(run, parser.parse_args())

@@ -137,7 +137,7 @@ class MemoryCollector(Collector):
         }
 
 
-def _form(value: Any, pads: bool) -> Hashable:
+def _form(value: Any, pads: bool) -> tuple[Any, ...]:
     """All that decides whether two steps can be joined."""
     if isinstance(value, Tensor | np.ndarray):
         is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU"

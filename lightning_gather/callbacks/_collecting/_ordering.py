@@ -16,6 +16,7 @@ UNKNOWN_ORDER = (
     "samples. Return an id for each sample and pass id_key"
 )
 _TEXT_TYPES = "str", "bytes"
+_BUILT_IN: tuple[Any, ...] = bool, int, float, complex, bytes
 
 
 def in_order(keys: NDArray[Any], positions: NDArray[np.int64]) -> Indices:
@@ -39,9 +40,6 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, np.number | np.bool_):
         return value.item()
     return next((kind(value) for kind in _BUILT_IN if isinstance(value, kind)), value)
-
-
-_BUILT_IN = bool, int, float, complex, bytes
 
 
 def id_type(ids: NDArray[Any]) -> str | None:

@@ -67,7 +67,7 @@ class SampleLists:
 
     def merge(self, evidence: dict[str, Any]) -> None:
         for path, theirs in evidence.items():
-            self.evidence[path] = _Evidence(*map(max, self.evidence.get(path, theirs), theirs))
+            self.evidence[path] = _Evidence._make(map(max, self.evidence.get(path, theirs), theirs))
 
     def as_columns(self, outputs: Any, path: str = ROOT) -> Any:
         """``outputs`` with each sequence of samples as a ``Rows``, or as a list of plain values."""

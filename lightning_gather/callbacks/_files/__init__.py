@@ -9,13 +9,13 @@ from lightning_gather.callbacks._files._records import (
     read_records,
 )
 from lightning_gather.callbacks._files._spool import Spool
-from lightning_gather.callbacks._files._sync import BackgroundSync
+from lightning_gather.callbacks._files._worker import Worker
 
 __all__ = [
-    "BackgroundSync",
     "Destination",
     "Format",
     "Spool",
+    "Worker",
     "append_record",
     "naming_the_folder",
     "read_records",

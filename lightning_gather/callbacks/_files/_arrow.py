@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_gather._tree import Rows
+from lightning_gather._tree import Indices, Rows
+from lightning_gather.callbacks._files._columns import take_from_parts
 from lightning_gather.callbacks._files._types import (
     Array,
     ColumnType,
@@ -69,6 +70,22 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_fixed_size_list(array.type):
         return _lists([array.type.list_size] * len(array), values)
     return _lists(array.value_lengths().fill_null(0).to_numpy(), values, missing)
+
+
+def take(column: pa.ChunkedArray, rows: Indices) -> pa.Array | pa.ChunkedArray:
+    """Arrow would copy an embedding one number at a time, where numpy copies it whole."""
+    parts, shape = column.chunks, []
+    while pa.types.is_fixed_size_list(parts[0].type):  # these are never missing
+        shape.append(parts[0].type.list_size)
+        parts = [part.flatten() for part in parts]
+    is_number = pa.types.is_floating(parts[0].type) or pa.types.is_integer(parts[0].type)
+    if not is_number or any(part.null_count for part in parts):
+        return column.take(rows)
+    arrays = [part.to_numpy().reshape(-1, *shape) for part in parts]
+    values = pa.array(take_from_parts(arrays, rows, arrays[0].dtype).reshape(-1))
+    for size in reversed(shape):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
 
 
 def _ragged(items: list[Any]) -> Encoded:

@@ -14,7 +14,7 @@ from typing import IO, TypeAlias
 
 import fsspec
 
-from lightning_gather.callbacks._files._sync import BackgroundSync
+from lightning_gather.callbacks._files._worker import Worker
 
 _COPIED_BYTES = 2**23
 
@@ -30,7 +30,7 @@ class AtomicFile:
         self._partial = path.with_name(_hidden_name(path.name, tag))
         self._partial.unlink(missing_ok=True)
         self.file: IO[bytes] = self._partial.open("xb")
-        self._sync = BackgroundSync(self.file)
+        self._sync = Worker()
         with contextlib.suppress(OSError):  # there may be no earlier file, or no modes
             shutil.copymode(path, self._partial)
 
@@ -44,10 +44,14 @@ class AtomicFile:
         self._partial.unlink(missing_ok=True)
 
     def start_syncing(self) -> None:
-        self._sync.start()
+        if not self._sync.is_busy:
+            self._sync.start(os.fsync, self.file.fileno())
 
     def finish(self) -> None:
-        self._sync.finish()
+        """Some file systems report a full disk only here."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        self._sync.wait()
         self.file.close()
 
     def commit(self) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_gather._errors import shorten
-from lightning_gather._tree import Rows, flatten_node, num_rows
+from lightning_gather._tree import Indices, Rows, flatten_node, num_rows
 from lightning_gather.callbacks._collecting import plain_value
 
 Columns: TypeAlias = dict[str, Any]  # arrays and lists, of one length
@@ -78,6 +78,17 @@ def join_alike(steps: Sequence[Columns]) -> Iterator[Columns]:
     for _, stretch in itertools.groupby(steps, _form):
         alike = list(stretch)
         yield {name: _join([step[name] for step in alike]) for name in alike[0]}
+
+
+def take_from_parts(parts: Sequence[NDArray[Any]], rows: Indices, dtype: Any) -> NDArray[Any]:
+    """``np.concatenate(parts)[rows]`` with one copy, for ``rows`` that names none twice."""
+    ends = list(itertools.accumulate(map(len, parts)))
+    places = np.full(ends[-1], len(rows))  # the rows that are left out go to a spare one
+    places[rows] = np.arange(len(rows))
+    taken = np.empty((len(rows) + 1, *parts[0].shape[1:]), dtype)
+    for part, end in zip(parts, ends, strict=True):
+        taken[places[end - len(part) : end]] = part
+    return taken[:-1]
 
 
 def weigh(value: Any) -> int:

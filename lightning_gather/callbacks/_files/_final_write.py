@@ -7,7 +7,6 @@ the smallest of those keys. Work on a disk precedes a checked call, so every ran
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from lightning_gather.callbacks._files._formats import Table
 from lightning_gather.callbacks._files._merging import Chunk, Cursor, concat, least, sort
 from lightning_gather.callbacks._files._spool import Spool
 from lightning_gather.callbacks._files._types import ColumnType
+from lightning_gather.callbacks._files._worker import Worker
 
 _ROUND_BYTES = 2**23  # from all ranks together
 _KEYS_PER_RANK = 2**44
@@ -52,11 +52,12 @@ def write_file(
         chunks = _in_arrival_order(chunks, comm.rank * _KEYS_PER_RANK)
     cursor = Cursor(chunks, _ROUND_BYTES // comm.size)
 
+    worker = Worker()  # encodes and writes one round while the next is fetched and merged
     with contextlib.ExitStack() as writing:
         with comm.preparing(call):
             if target is not None:
                 write = writing.enter_context(format.writing(target.file, total))
-                thread = writing.enter_context(_WritingThread(write, target))
+                writing.callback(worker.close)
         is_last_round = False
         while not is_last_round:
             with comm.preparing(call):
@@ -65,14 +66,16 @@ def write_file(
             is_last_round = bound is None
             with comm.preparing(call):
                 taken = cursor.take(bound)
-                part = concat(format, taken).dump(format) if taken else None
-            received = comm.gather(call, part, dst=comm.ranks[0], concat=False) or []
+                sent = concat(format, taken).dump(format) if taken and target is None else None
+            received = comm.gather(call, sent, dst=comm.ranks[0], concat=False) or []
             with comm.preparing(call):
-                if parts := [Chunk.load(format, part) for part in received if part is not None]:
-                    thread.write(sort(format, concat(format, parts)).table)
-                    done += sum(map(len, parts))
+                taken += [Chunk.load(format, part) for part in received if part is not None]
+                if target is not None and taken:
+                    worker.start(_write_out, write, sort(format, taken).table, target)
+                    done += sum(map(len, taken))
                     report(done, total)
         with comm.raise_together(call):
+            worker.wait()
             writing.close()
             if target is not None:
                 target.finish()
@@ -85,29 +88,6 @@ def _in_arrival_order(chunks: Iterable[Chunk], first_key: int) -> Iterator[Chunk
         first_key += len(chunk)
 
 
-class _WritingThread:
-    """Encodes and writes one round while the next is fetched and merged."""
-
-    def __init__(self, write: Callable[[Table], None], target: Target) -> None:
-        self._write, self._target, self._pool = write, target, ThreadPoolExecutor(1)
-        self._under_way: Future[None] | None = None
-
-    def __enter__(self) -> "_WritingThread":
-        return self
-
-    def __exit__(self, kind: type | None, *exception: object) -> None:
-        self._pool.shutdown()
-        if kind is None:
-            self._wait()
-
-    def write(self, table: Table) -> None:
-        self._wait()
-        self._under_way = self._pool.submit(self._write_out, table)
-
-    def _write_out(self, table: Table) -> None:
-        self._write(table)
-        self._target.start_syncing()
-
-    def _wait(self) -> None:
-        if self._under_way is not None:
-            self._under_way.result()
+def _write_out(write: Callable[[Table], None], table: Table, target: Target) -> None:
+    write(table)
+    target.start_syncing()

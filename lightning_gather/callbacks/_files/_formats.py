@@ -40,7 +40,8 @@ class Format(abc.ABC):
         """One table, in the type as it is now."""
 
     @abc.abstractmethod
-    def take(self, table: Table, rows: Indices) -> Table: ...
+    def take(self, tables: Sequence[Table], rows: Indices) -> Table:
+        """These rows of ``concat(tables)``. None is named twice."""
 
     @abc.abstractmethod
     def weigh(self, table: Table) -> int:

@@ -57,13 +57,16 @@ def concat(format: Format, chunks: Sequence[Chunk]) -> Chunk:
     return Chunk(keys, positions, table, sum(chunk.nbytes for chunk in chunks) / len(keys))
 
 
-def sort(format: Format, chunk: Chunk) -> Chunk:
-    """In the order of the keys, with the first row of each."""
-    rows = in_order(chunk.keys, chunk.positions)
-    if np.array_equal(rows, np.arange(len(chunk))):
-        return chunk
-    table = format.take(chunk.table, rows)
-    return Chunk(chunk.keys[rows], chunk.positions[rows], table, chunk.row_bytes)
+def sort(format: Format, chunks: Sequence[Chunk]) -> Chunk:
+    """As ``concat``, but in the order of the keys, with the first row of each."""
+    keys = np.concatenate([chunk.keys for chunk in chunks])
+    positions = np.concatenate([chunk.positions for chunk in chunks])
+    rows = in_order(keys, positions)
+    if np.array_equal(rows, np.arange(len(keys))):
+        return concat(format, chunks)
+    table = format.take([chunk.table for chunk in chunks], rows)
+    row_bytes = sum(chunk.nbytes for chunk in chunks) / len(keys)
+    return Chunk(keys[rows], positions[rows], table, row_bytes)
 
 
 class Cursor:
@@ -119,6 +122,6 @@ def merge(format: Format, streams: Sequence[Iterable[Chunk]], nbytes: int) -> It
         last_keys = [key for cursor in cursors if (key := cursor.last_key()) is not None]
         bound = least(np.concatenate(last_keys) if last_keys else None)
         if chunks := [chunk for cursor in cursors for chunk in cursor.take(bound)]:
-            yield sort(format, concat(format, chunks))
+            yield sort(format, chunks)
         if bound is None:
             return

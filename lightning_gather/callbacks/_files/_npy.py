@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_gather._errors import shorten
 from lightning_gather._tree import Indices, Rows
-from lightning_gather.callbacks._files._columns import Columns, weigh
+from lightning_gather.callbacks._files._columns import Columns, take_from_parts, weigh
 from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._types import (
     Array,
@@ -71,14 +71,17 @@ class Npy(Format):
             raise TypeError(f"A .npy file cannot hold the outputs' one column: {error}.") from None
 
     def concat(self, tables: Sequence[Array]) -> Array:
-        dtype = _file_dtype(self.type)
-        dtype = np.dtype(object) if dtype.kind in "SU" else dtype
+        dtype = self._held_dtype()
         if len(tables) == 1:
             return tables[0].astype(dtype, copy=False)
         return np.concatenate(tables, dtype=dtype, casting="unsafe")  # the type is known to fit
 
-    def take(self, table: Array, rows: Indices) -> Array:
-        return table[rows]
+    def take(self, tables: Sequence[Array], rows: Indices) -> Array:
+        return take_from_parts(tables, rows, self._held_dtype())
+
+    def _held_dtype(self) -> np.dtype[Any]:
+        dtype = _file_dtype(self.type)
+        return np.dtype(object) if dtype.kind in "SU" else dtype
 
     def weigh(self, table: Array) -> int:
         return weigh(table)

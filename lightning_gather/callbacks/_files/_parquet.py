@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lightning_gather._tree import Indices
-from lightning_gather.callbacks._files._arrow import arrow_type, cast, encode
+from lightning_gather.callbacks._files._arrow import arrow_type, cast, encode, take
 from lightning_gather.callbacks._files._columns import Columns
 from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._types import ColumnType
@@ -36,17 +36,22 @@ class Parquet(Format):
     def concat(self, tables: Sequence[pa.Table]) -> pa.Table:
         return pa.concat_tables([_cast(table, self._schema) for table in tables])
 
-    def take(self, table: pa.Table, rows: Indices) -> pa.Table:
-        return table.take(rows)
+    def take(self, tables: Sequence[pa.Table], rows: Indices) -> pa.Table:
+        columns = [take(column, rows) for column in self.concat(tables).columns]
+        return pa.Table.from_arrays(columns, schema=self._schema)
 
     def weigh(self, table: pa.Table) -> int:
         return table.nbytes
 
     def dump(self, table: pa.Table) -> NDArray[np.uint8]:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table.combine_chunks())
-        return np.frombuffer(sink.getvalue(), np.uint8)
+        def write_to(sink: pa.NativeFile) -> None:
+            with pa.ipc.new_stream(sink, table.schema) as stream:
+                stream.write_table(table)
+
+        write_to(counter := pa.MockOutputStream())  # a buffer that grows would be copied again
+        dumped = np.empty(counter.size(), np.uint8)
+        write_to(pa.FixedSizeBufferWriter(pa.py_buffer(dumped)))
+        return dumped
 
     def load(self, dumped: NDArray[np.uint8]) -> pa.Table:
         return pa.ipc.open_stream(pa.py_buffer(dumped)).read_all()

@@ -23,7 +23,8 @@ _ALLOWED = {("builtins", "complex"), ("lightning_gather", "Rows")} | {
 def append_record(file: IO[bytes], value: Any) -> None:
     """Once this returns, the record outlives the process."""
     content = pickle.dumps(value, 5)
-    file.write(_HEADER.pack(len(content), zlib.crc32(content)) + content)
+    file.write(_HEADER.pack(len(content), zlib.crc32(content)))
+    file.write(content)
     file.flush()
 
 

@@ -31,7 +31,7 @@ class SortedRuns:
         if not self._sorts:
             self._levels[0].write([chunk], continues=bool(self._levels[0].spans))
             return
-        chunk, last_key = sort(self._format, chunk), self._last_key
+        chunk, last_key = sort(self._format, [chunk]), self._last_key
         continues = last_key is not None and bool(chunk.keys[:1] > as_id_type(last_key, id_type))
         self._last_key = chunk.keys[-1:].copy()
         self._levels[0].write(_in_pieces([chunk]), continues)

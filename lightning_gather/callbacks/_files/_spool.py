@@ -1,7 +1,7 @@
 """Keeps one loader's rows on this rank's own disk, and gives them back in order.
 
 A model's step leaves the caches cold, where each call costs ten times as much. So a step is only
-copied as it arrives, and encoded later, among many.
+copied as it arrives. A thread encodes and stores it later, among many.
 """
 
 import contextlib
@@ -41,6 +41,7 @@ from lightning_gather.callbacks._files._records import (
 )
 from lightning_gather.callbacks._files._runs import SortedRuns
 from lightning_gather.callbacks._files._types import ColumnType
+from lightning_gather.callbacks._files._worker import Worker
 
 _SORTED_AT_ONCE_BYTES = 2**24
 _ENCODED_AT_ONCE_BYTES = 2**20  # with no ids to sort by, while the rows are still in the cache
@@ -70,6 +71,8 @@ class Spool(Collector):
         self._unsettled: IO[bytes] | None = None
         self._trial = format  # a copy, once there are unsettled steps
         self._settled_order_warning: str | None = None
+        self._worker = Worker()  # while it runs, the types, the lists and the files are its own
+        self._refused: StepOutputs | None = None  # the step that the format cannot hold
 
     def read(self) -> Iterator[Chunk]:
         """All rows, by id if there are ids and else as they arrived. Call ``compare`` first."""
@@ -81,6 +84,7 @@ class Spool(Collector):
         return self._runs.read(self.id_type)
 
     def close(self) -> None:
+        self._worker.close()
         self._waiting = []
         self._runs.close()
         if self._unsettled is not None:
@@ -97,46 +101,57 @@ class Spool(Collector):
         nbytes = weigh(step.outputs) + (0 if step.ids is None else weigh(step.ids))
         self.nbytes += nbytes
         self._waiting_bytes += nbytes + 2 * OBJECT_BYTES
-        # Steps 1, 2, 4, ... show early whether the format can hold them.
-        if self._waiting_bytes >= self._room or len(self._waiting) >= self._encoded_steps:
-            self._flush()
+        if self._waiting_bytes >= self._room:
+            self._flush(wait=not self._encoded_steps)
+        elif len(self._waiting) >= self._encoded_steps:
+            self._flush(wait=True)  # steps 1, 2, 4, ... show early whether the format holds them
 
     def _describe(self) -> ColumnType | None:
-        self._flush()
+        self._flush(wait=True)
         return self._trial.type
 
     def _compare(self, comm: CommContext, call: str, descriptions: Sequence[Any]) -> None:
         joined = type(self.format)()
         joined.widen(*(ColumnType.from_json(each) for each in descriptions if each))
 
-    def _flush(self) -> None:
-        steps = self._waiting
-        if not steps:
-            return
-        self._format_before = copy.copy(self._trial)
-        for step in steps:
-            self._survey(step)
-        if self._unsettled is None and self.lists.is_settled:
-            self._store(steps)
-        else:
-            if self._unsettled is None:
-                self._unsettled, self._trial = scratch_file(self.folder), copy.copy(self.format)
-                self._settled_order_warning = self.order_warning
-            self._encode(steps, self._trial)
-            with naming_the_folder(self.folder):
-                append_record(self._unsettled, [tuple(step) for step in steps])
-        self._encoded_steps += len(steps)
-        self._waiting, self._waiting_bytes = [], 0
+    def _flush(self, *, wait: bool) -> None:
+        if steps := self._waiting:
+            self._worker.start(self._take_in, steps)
+            self._encoded_steps += len(steps)
+            self._waiting, self._waiting_bytes = [], 0
+        if wait:
+            self._worker.wait()
 
-    def _first_refused(self) -> StepOutputs:
-        """After ``_flush`` has failed, the waiting step that is to blame."""
-        trial = copy.copy(self._format_before)
-        for step in self._waiting:
+    def _take_in(self, steps: list[StepOutputs]) -> None:
+        format_before, id_type_before = copy.copy(self._trial), self.id_type
+        try:
+            for step in steps:
+                self._survey(step)
+            if self._unsettled is None and self.lists.is_settled:
+                self._store(steps)
+            else:
+                self._store_on_trial(steps)
+        except (TypeError, ValueError):
+            self.id_type = id_type_before
+            self._refused = self._first_refused(steps, format_before)
+            raise
+
+    def _store_on_trial(self, steps: list[StepOutputs]) -> None:
+        if self._unsettled is None:
+            self._unsettled, self._trial = scratch_file(self.folder), copy.copy(self.format)
+            self._settled_order_warning = self.order_warning
+        self._encode(steps, self._trial)
+        with naming_the_folder(self.folder):
+            append_record(self._unsettled, [tuple(step) for step in steps])
+
+    def _first_refused(self, steps: list[StepOutputs], format: Format) -> StepOutputs:
+        for step in steps:
             try:
-                self._encode([step], trial)
+                self._survey(step)
+                self._encode([step], format)
             except (TypeError, ValueError):
                 return step
-        return self._waiting[0]
+        return steps[0]
 
     def _store(self, steps: list[StepOutputs]) -> None:
         if (chunk := self._encode(steps, self.format)) is not None:

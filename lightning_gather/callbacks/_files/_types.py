@@ -89,7 +89,7 @@ def merge_types(types: Iterable[ColumnType | None]) -> ColumnType | None:
 
 def dtype_of(kind: str) -> np.dtype[Any]:
     is_structured = kind.startswith("[")
-    return np.lib.format.descr_to_dtype(ast.literal_eval(kind) if is_structured else kind)
+    return np.lib.format.descr_to_dtype(ast.literal_eval(kind)) if is_structured else np.dtype(kind)
 
 
 def name_of(kind: str) -> str:

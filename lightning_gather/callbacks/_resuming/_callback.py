@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_gather._lightning import DrawnLoader, first_batches_skipped, keeps_predictions
+from lightning_gather._torch_internals import count_collectives, process_groups
 from lightning_gather.callbacks._collecting import CollectingCallback
 from lightning_gather.callbacks._files import Spool
-from lightning_gather.callbacks._resuming._collectives import count_collectives
 from lightning_gather.callbacks._resuming._resumption import Resumption
 
 # A rank that fails goes on until the ranks meet, and in the next run the others wait for it.
@@ -46,8 +46,8 @@ class ResumableCallback(CollectingCallback[Spool]):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._resumption is not None:
-            self._collectives_before = count_collectives()
+        if self._resumption is not None and not self._resumption.spools[dataloader_idx].steps:
+            self._collectives = _count_by_group()
 
     def on_predict_batch_end(
         self,
@@ -58,9 +58,16 @@ class ResumableCallback(CollectingCallback[Spool]):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._resumption is not None and count_collectives() != self._collectives_before:
-            self._resumption.spools[dataloader_idx].communicates = True
+        """Any collective since the last call counts as the step's, since a hook may make it too."""
+        if self._resumption is None:
+            super().on_predict_batch_end(
+                trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
+            )
+            return
+        spool, counts = self._resumption.spools[dataloader_idx], _count_by_group()
+        spool.communicates |= None in counts or counts != self._collectives
         super().on_predict_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
+        self._collectives = _count_by_group() if self._is_check(spool.steps) else counts
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Only now have all writers made their files."""
@@ -79,6 +86,10 @@ class ResumableCallback(CollectingCallback[Spool]):
 
     def _is_check(self, step: int) -> bool:
         return super()._is_check(step) or (self.resume and step % _MOST_STEPS_APART == 0)
+
+
+def _count_by_group() -> list[int | None]:
+    return list(map(count_collectives, process_groups()))
 
 
 def _start_all(writers: list[Any], trainer: Trainer, loaders: list[DrawnLoader]) -> list[int]:

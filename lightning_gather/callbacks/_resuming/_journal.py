@@ -6,6 +6,7 @@ run feeds them to its spool again, and so makes the file that the first run woul
 
 import contextlib
 import errno
+import os
 import pathlib
 import sys
 import time
@@ -15,9 +16,9 @@ from typing import Any
 from lightning_gather._errors import shorten
 from lightning_gather.callbacks._collecting import Selection, StepOutputs
 from lightning_gather.callbacks._files import (
-    BackgroundSync,
     Format,
     Spool,
+    Worker,
     append_record,
     naming_the_folder,
     read_records,
@@ -27,7 +28,7 @@ _SYNC_SECONDS = 2.0
 
 
 class Journal:
-    """A step outlives the process once it is appended, and the machine a few seconds later."""
+    """A step is written while the next one runs, and reaches the disk within a few seconds."""
 
     def __init__(self, path: pathlib.Path, run: dict[str, Any]) -> None:
         """``run`` holds all that must be as it was, by the words that an error uses for it."""
@@ -35,14 +36,15 @@ class Journal:
         with naming_the_folder(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")
-        self._sync, self._synced_at = BackgroundSync(self._file), time.monotonic()
+        self._writer, self._syncer = Worker(), Worker()
+        self._synced_at = time.monotonic()
         self._is_empty = True
 
     def read(self) -> Iterator[tuple[StepOutputs, bool]]:
         """Each step, and whether it communicated. Call this first: it drops a torn last record."""
         self._lock()
         records, end = read_records(self._file), 0
-        run, _ = next(records, ({}, 0))
+        run: dict[str, Any] = next(records, [{}])[0]
         for (*step, communicated), end in records:  # noqa: B007
             if differing := [name for name, value in self._run.items() if run.get(name) != value]:
                 raise self.refusal(f"they come from a run with {' and '.join(differing)}")
@@ -51,16 +53,14 @@ class Journal:
         self._is_empty = not end
 
     def append(self, step: StepOutputs, communicated: bool) -> None:
-        with naming_the_folder(self.folder):
-            if self._is_empty:
-                append_record(self._file, self._run)
-                self._is_empty = False
-            append_record(self._file, (*step, communicated))
-            if (now := time.monotonic()) - self._synced_at >= _SYNC_SECONDS:
-                self._synced_at = now
-                self._sync.start()
+        """Raises the error of the step before, if that could not be written."""
+        self._writer.start(self._write, (*step, communicated))
+
+    def wait(self) -> None:
+        self._writer.wait()
 
     def drop_from(self, batch_idx: int) -> None:
+        self.wait()
         records = read_records(self._file)
         next(records, None)
         self._file.truncate(max((end for step, end in records if step[0] < batch_idx), default=0))
@@ -72,16 +72,28 @@ class Journal:
         )
 
     def close(self, *, remove: bool) -> None:
-        self._sync.close()
+        self._writer.close()
+        self._syncer.close()
+        if not remove:
+            with contextlib.suppress(OSError):  # the error that ended the run says more
+                os.fsync(self._file.fileno())
         with contextlib.suppress(OSError):  # a full disk refuses the buffer once more
-            if not remove:
-                self._sync.finish()
-        with contextlib.suppress(OSError):
             self._file.close()
         if remove:
             self._path.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # the last rank on this disk succeeds
                 self.folder.rmdir()
+
+    def _write(self, record: Any) -> None:
+        with naming_the_folder(self.folder):
+            if self._is_empty:
+                append_record(self._file, self._run)
+                self._is_empty = False
+            append_record(self._file, record)
+            now = time.monotonic()
+            if now - self._synced_at >= _SYNC_SECONDS and not self._syncer.is_busy:
+                self._synced_at = now
+                self._syncer.start(os.fsync, self._file.fileno())
 
     def _lock(self) -> None:
         """Unlike ``flock``, this lock does not pass to a loader's workers, which may linger."""
@@ -129,12 +141,16 @@ class JournaledSpool(Spool):
         self._journal.append(step, self.communicates)
         super()._keep_plain(step)
 
-    def _flush(self) -> None:
-        try:
-            super()._flush()
-        except (TypeError, ValueError):  # kept, the step would fail the mended script too
-            self._journal.drop_from(self._first_refused().batch_idx)
-            raise
+    def _describe(self) -> Any:
+        self._journal.wait()
+        return super()._describe()
+
+    def close(self) -> None:
+        super().close()
+        refused, self._refused = self._refused, None
+        if refused is not None:  # kept, the step would fail the mended script too
+            with contextlib.suppress(OSError):
+                self._journal.drop_from(refused.batch_idx)
 
 
 def _keys_of(outputs: Any) -> tuple[str, ...]:

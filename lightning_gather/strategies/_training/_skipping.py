@@ -1,21 +1,17 @@
 """A loss of zero for a rank whose step returned None, so that it joins the backward pass."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from lightning_gather._comm import CommContext
+from lightning_gather._torch_internals import count_collectives
 
 
 def collective_counter(comm: CommContext) -> Callable[[], int]:
     """Gives a number that grows with each collective among these ranks, whoever makes it."""
-    counters = []
-    for channel in filter(None, (comm.host, comm.accelerator)):
-        with contextlib.suppress(RuntimeError):  # gloo and NCCL count, but not every backend does
-            channel.group._get_sequence_number_for_group()
-            counters.append(channel.group._get_sequence_number_for_group)
-    return lambda: sum(count() for count in counters)
+    groups = [channel.group for channel in filter(None, (comm.host, comm.accelerator))]
+    return lambda: sum(count_collectives(group) or 0 for group in groups)
 
 
 def zero_loss(tensors: Sequence[Tensor]) -> Tensor:

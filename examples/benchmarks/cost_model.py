@@ -74,9 +74,9 @@ def total_seconds(records, ranks):
 def contenders():
     """Each one's loss, and the context in which to trace it."""
     found = {}
-    if importlib.util.find_spec("triton"):
+    if importlib.util.find_spec("triton"):  # which the default takes on CUDA
         with_triton = functools.partial(clip_loss, impl="triton")
-        found["ours, triton"] = with_triton, cost_tracing.triton_launches
+        found["ours"] = with_triton, cost_tracing.triton_launches
     found["ours, torch"] = functools.partial(clip_loss, impl="torch"), contextlib.nullcontext
     return found | {"dense, local": (local_clip_loss, contextlib.nullcontext)}
 

@@ -1,4 +1,4 @@
-"""The dense baselines of the GPU benchmarks. They need no peer installed, and equal batches."""
+"""The dense baselines of the benchmarks. They need no peer installed, and equal batches."""
 
 import torch
 import torch.distributed as dist
@@ -13,18 +13,35 @@ def local_clip_loss(a, b, scale):
     a, b = F.normalize(a), F.normalize(b)
     first = dist.get_rank() * len(a) if dist.is_initialized() else 0
     targets = torch.arange(first, first + len(a), device=a.device)
-    one_way = F.cross_entropy((scale * a) @ _all_rows(b).T, targets)
-    return (one_way + F.cross_entropy((scale * b) @ _all_rows(a).T, targets)) / 2
+    one_way = F.cross_entropy((scale * a) @ all_rows(b).T, targets)
+    return (one_way + F.cross_entropy((scale * b) @ all_rows(a).T, targets)) / 2
 
 
 def local_siglip_loss(a, b, scale, bias):
     """This rank's rows against all columns."""
-    logits = (scale * F.normalize(a)) @ _all_rows(F.normalize(b)).T + bias
+    logits = (scale * F.normalize(a)) @ all_rows(F.normalize(b)).T + bias
     first = dist.get_rank() * len(a) if dist.is_initialized() else 0
     return (F.softplus(logits).sum() - logits.diagonal(first).sum()) / len(a)
 
 
-def _all_rows(own):
+def local_masked_loss(queries, documents, negatives, scale, margin):
+    """InfoNCE with "query_to_doc", "query_to_query" and "doc_to_doc", and one hard negative each.
+
+    This rank's rows against all columns, less those that beat the row's positive by the margin.
+    """
+    queries, documents, negatives = map(F.normalize, (queries, documents, negatives))
+    every_query, candidates = all_rows(queries), torch.cat([*map(all_rows, (documents, negatives))])
+    first, batch = dist.get_rank() * len(queries) if dist.is_initialized() else 0, len(every_query)
+    against_candidates = (scale * queries) @ candidates.T, (scale * documents) @ candidates.T
+    logits = torch.cat([*against_candidates, (scale * queries) @ every_query.T], 1)
+    is_hidden = logits > logits.diagonal(first)[:, None] + scale * margin
+    for start in range(first + 2 * batch, 5 * batch, batch):  # a pair's own three vectors
+        is_hidden.diagonal(start).fill_(True)
+    targets = torch.arange(first, first + len(queries), device=queries.device)
+    return F.cross_entropy(logits.masked_fill_(is_hidden, -torch.inf), targets)
+
+
+def all_rows(own):
     return _AllGather.apply(own) if dist.is_initialized() and dist.get_world_size() > 1 else own
 
 

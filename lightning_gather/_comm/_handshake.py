@@ -69,8 +69,9 @@ def short_name(call: str) -> str:
 def _exchange_headers(
     comm: Topology, call: str, message: bytes, payload: Sequence[Tensor]
 ) -> tuple[Sequence[bytes], Sequence[memoryview], int]:
-    size = _headers.header_bytes(comm.size)
-    rides = 0 < count_bytes(payload) <= _headers.room_for_payload(message, size)
+    size, payload_bytes = _headers.header_bytes(comm.size), count_bytes(payload)
+    message = _headers.compress_to_fit(message, payload_bytes, size)
+    rides = 0 < payload_bytes <= _headers.room_for_payload(message, size)
     riding = b"".join(map(read_bytes, payload)) if rides else b""
     own = _headers.encode_header(next(_sequence_numbers), message, riding, size)
     with communicating(comm, short_name(call)):

@@ -1,8 +1,8 @@
 """The bytes of the fixed-size header that begins every call.
 
 A header is a prefix, then the body, then zeros. The body is a message (the call's name and the
-rank's metadata), followed by the rank's payload if that fits too. A message that is too long for
-the header is left out, and follows in an exchange of its own.
+rank's metadata), followed by the rank's payload if that fits too. A message that is a little too long
+is compressed. One that still does not fit is left out, and follows in an exchange of its own.
 """
 
 import struct
@@ -15,6 +15,7 @@ _FIELDS = struct.Struct(
 )  # magic, sequence_number, message bytes, payload bytes, CRC of the body
 _CHECKSUM = struct.Struct("<I")
 _PREFIX_BYTES = _FIELDS.size + _CHECKSUM.size
+_COMPRESSED = b"\xff"  # begins no message, since it is no UTF-8
 
 
 class Header(NamedTuple):
@@ -29,7 +30,10 @@ class Header(NamedTuple):
         body = self.body
         if body is None or zlib.crc32(body) != self.body_checksum:
             raise ValueError("its body is damaged")
-        return bytes(body[: self.message_bytes]), body[self.message_bytes :]
+        message = bytes(body[: self.message_bytes])
+        if message.startswith(_COMPRESSED):
+            message = zlib.decompress(message[1:])
+        return message, body[self.message_bytes :]
 
 
 def header_bytes(world_size: int) -> int:
@@ -42,6 +46,14 @@ def header_bytes(world_size: int) -> int:
 
 def room_for_payload(message: bytes, size: int) -> int:
     return size - _PREFIX_BYTES - len(message)
+
+
+def compress_to_fit(message: bytes, payload_bytes: int, size: int) -> bytes:
+    """Where that may spare an exchange, as for a loss with many options in a large world."""
+    wanted = payload_bytes if payload_bytes <= size // 4 else 0
+    if room_for_payload(message, size) >= wanted or len(message) > 2 * size:
+        return message
+    return _COMPRESSED + zlib.compress(message, 1)
 
 
 def encode_header(sequence_number: int, message: bytes, payload: bytes, size: int) -> bytearray:

@@ -78,6 +78,25 @@ def test_under_autocast_float32_inputs_keep_three_digits(devices):
     devices.run(check_losses, torch.float32, 2e-3, autocast=torch.bfloat16)
 
 
+def error_under_autocast():
+    """Of the gradient, for a half-trained model at CLIP's highest scale."""
+    a = torch.randn(512, 128)
+    b, errors = a + 4 * torch.randn_like(a), []
+    exact = a.double().requires_grad_()
+    (expected,) = torch.autograd.grad(whole_clip_loss(exact, b.double(), 100.0), exact)
+    x, y = a.to(own_device()).requires_grad_(), b.to(own_device())
+    for impl in kernels():
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = losses.clip_loss(x, y, 100.0, impl=impl)
+        errors.append((torch.autograd.grad(loss, x)[0].cpu() - expected).norm() / expected.norm())
+    return max(errors).item()
+
+
+def test_under_autocast_products_are_in_half_precision_and_err_by_under_a_thousandth(devices):
+    (error,) = devices.run(error_under_autocast, setup="single")
+    assert 2e-5 < error < 1e-3
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 100.0), (torch.bfloat16, 10.0)])
 def test_one_process_on_mps(simulated, dtype, scale):
     simulated.run(check_losses, dtype, TOLERANCES[dtype], scale, setup="mps")

@@ -15,6 +15,7 @@ TINY = {
     "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",
+    "recipes": "--size 64x8 --memory-size 64x8 --seconds 0",
     "retrieval": "--queries 20 --documents 100 --width 8 --rounds 1",
 }
 

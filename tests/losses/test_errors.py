@@ -8,12 +8,15 @@ from lightning_gather import GatherMismatchError, losses
 from tests.checks import error_of, the_same_error
 
 ONES, IDS = torch.ones(2, 3), torch.arange(2)
+TEACHER, WIDE, NONE = {"teacher_a": ONES, "teacher_b": ONES}, torch.ones(2, 4), torch.empty(0)
+WITH_DOCUMENTS = {"directions": ("query_to_doc", "doc_to_doc")}
 GOOD = {
     "clip": {"a": ONES, "b": ONES},
     "siglip": {"a": ONES, "b": ONES, "logit_bias": -1.0},
     "info_nce": {"queries": ONES, "documents": ONES, "negatives": ONES, "ids": IDS},
     "nt_xent": {"view1": ONES, "view2": ONES},
     "supcon": {"features": ONES, "labels": IDS},
+    "distillation": {"a": ONES, "b": ONES, **TEACHER, "teacher_logit_scale": 5.0},
 }
 BAD = [
     ("clip", {"a": [1.0]}, TypeError, "a must be a Tensor"),
@@ -39,8 +42,38 @@ BAD = [
     ("nt_xent", {"view2": ONES[:1]}, ValueError, "view1 and view2 must have one shape"),
     ("supcon", {"labels": None}, TypeError, "labels must hold integers"),
     ("supcon", {"labels": IDS[:, None]}, ValueError, "labels must have shape (2,)"),
+    ("info_nce", {"directions": "query_to_doc"}, TypeError, "must be a tuple of names"),
+    ("info_nce", {"directions": ["query_to_doc", "up"]}, ValueError, "directions must be among"),
+    ("info_nce", {"directions": ["doc_to_query"]}, ValueError, "must include 'query_to_doc'"),
+    ("info_nce", {"partition_mode": "both"}, ValueError, "partition_mode must be one of"),
+    (
+        "info_nce",
+        WITH_DOCUMENTS | {"partition_mode": "per_direction"},
+        ValueError,
+        "cannot take the direction 'doc_to_doc'",
+    ),
+    (
+        "info_nce",
+        WITH_DOCUMENTS | {"negatives": torch.ones(1, 2, 3)},
+        ValueError,
+        "a row for each of the 2 pairs",
+    ),
+    ("info_nce", {"false_negative_margin": math.nan}, ValueError, "margin must be a finite"),
+    ("info_nce", {"query_ids": IDS[:1]}, ValueError, "query_ids must have shape (2,)"),
+    ("info_nce", {"shared_negatives": WIDE}, ValueError, "shared_negatives and documents must"),
+    ("info_nce", {"guide": ONES}, TypeError, "guide must be a tuple"),
+    ("info_nce", {"guide": (WIDE, WIDE)}, ValueError, "negatives and guide[2] must have one"),
+    ("info_nce", {"guide": (WIDE[:1], WIDE[:1])}, ValueError, "queries and guide[0] must have"),
+    (
+        "info_nce",
+        {"guide": (WIDE,) * 3, "shared_negatives": ONES},
+        ValueError,
+        "guide cannot be combined with shared_negatives",
+    ),
+    ("distillation", {"teacher_b": WIDE}, ValueError, "teacher_a and teacher_b must have one"),
+    ("distillation", dict.fromkeys(TEACHER, ONES[:1]), ValueError, "one number of rows"),
+    ("distillation", {"teacher_logit_scale": 0}, ValueError, "teacher_logit_scale is 1 / temp"),
 ]
-WIDE, NONE = torch.ones(2, 4), torch.empty(0)
 DIFFERENT = [
     ("clip", {"a": WIDE, "b": WIDE}, "b has shape (2, 3) on ranks 0, 2 but (2, 4)"),
     ("clip", {"b": ONES.double()}, "b has dtype float32 on ranks 0, 2 but float64 on rank 1"),
@@ -51,6 +84,14 @@ DIFFERENT = [
     ("siglip", {"logit_bias": 0.0}, "logit_bias is -1 on ranks 0, 2 but 0 on rank 1"),
     ("info_nce", {"negative_ids": IDS}, "negative_ids is None on ranks 0, 2 but given on rank 1"),
     ("nt_xent", {"view1": ONES.double()}, "view2 has dtype float32 on ranks 0, 2 but float64"),
+    ("clip", {"return_stats": True}, "return_stats=True"),
+    ("info_nce", WITH_DOCUMENTS, "directions=('doc_to_doc', 'query_to_doc')"),
+    ("info_nce", {"false_negative_margin": 0}, "false_negative_margin=0.0"),
+    ("info_nce", {"query_ids": IDS}, "query_ids is None on ranks 0, 2 but given on rank 1"),
+    ("info_nce", {"guide": (WIDE,) * 3}, "guide[0] is None on ranks 0, 2 but given on rank 1"),
+    ("info_nce", {"shared_negatives": ONES}, "their number is 0 on ranks 0, 2 but 2 on rank 1"),
+    ("distillation", dict.fromkeys(TEACHER, WIDE), "teacher_b has shape (2, 3) on ranks 0, 2"),
+    ("distillation", {"teacher_logit_scale": 6.0}, "teacher_logit_scale is 5 on ranks 0, 2 but 6"),
 ]
 
 
@@ -77,6 +118,20 @@ def test_ranks_that_differ(ranks):
     by_row = zip(*ranks.run(fail_on_one_rank, DIFFERENT), strict=True)
     for (*_, words), errors in zip(DIFFERENT, by_row, strict=True):
         assert words in the_same_error(errors, GatherMismatchError)
+
+
+def with_a_queue_of_its_own():
+    return error_of(call, "info_nce", {"shared_negatives": ONES + dist.get_rank() // 2})
+
+
+def test_shared_negatives_that_differ(ranks):
+    message = the_same_error(ranks.run(with_a_queue_of_its_own), GatherMismatchError)
+    assert "the same on every rank, but their sum is 6 on ranks 0-1 but 12 on rank 2" in message
+
+
+def test_no_source_of_negatives_is_refused(ranks):
+    errors = ranks.run(error_of, call, "info_nce", {"in_batch": False, "negatives": None})
+    assert "in_batch=False needs negatives" in the_same_error(errors, ValueError)
 
 
 def with_negatives_apart():

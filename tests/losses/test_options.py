@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_gather import losses
+from lightning_gather import all_gather, losses
 from lightning_gather.losses._engine import _softmaxes
 from tests.checks import assert_close, own_rows, recorded_calls
 from tests.losses.cases import (
@@ -92,6 +92,37 @@ def test_shared_negatives_count_once_and_nothing_large_travels(ranks):
     assert_close(values, [expected["loss"]] * 3)
     assert_close(torch.cat(gradients) / 3, expected["queries"])
     assert max(sizes) <= 3 * 8192  # the headers
+
+
+def momentum_contrast(batches):
+    """Each step's loss, statistics and gradient, with a push before the backward pass."""
+    queue, results = losses.NegativeQueue(11, 6).double(), []
+    inner = losses.InfoNCELoss(1.0, in_batch=False, false_negative_margin=0.2, return_stats=True)
+    for batch in batches:
+        queries, keys = own_rows(batch, (5, 0, 3)).clone().requires_grad_().unbind(1)
+        value, stats = losses.MatryoshkaLoss(inner, [6, 3])(
+            queries, keys.detach(), shared_negatives=queue.keys
+        )
+        queue.push(keys)
+        gradient = all_gather(torch.autograd.grad(value, queries)[0]) / 3
+        results.append((value.detach(), stats["accuracy_3"], gradient))
+    return results
+
+
+def test_a_queue_under_matryoshka_from_its_empty_start(ranks):
+    batches, expected = torch.randn(3, 8, 2, 6, dtype=torch.float64), []
+    options = {"in_batch": False, "false_negative_margin": 0.2, "return_stats": True}
+    for step, (queries, keys) in enumerate(batches.transpose(1, 2).clone().requires_grad_()):
+        queue = batches[:step, :, 1].flatten(0, 1)[-11:]
+        (whole, _), (prefix, stats) = (
+            dense_info_nce_loss(
+                queries[:, :d], keys[:, :d], 1.0, shared_negatives=queue[:, :d], **options
+            )
+            for d in (6, 3)
+        )
+        value = whole + prefix
+        expected.append((value, stats["accuracy"], *torch.autograd.grad(value, queries)))
+    assert_close(ranks.run(momentum_contrast, batches), [expected] * 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

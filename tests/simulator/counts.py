@@ -64,4 +64,5 @@ def _innermost_line():
     frame = sys._getframe()
     while frame and _PACKAGE not in frame.f_code.co_filename:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition(_PACKAGE)[2]}:{frame.f_lineno}" if frame else ""
+    path = frame.f_code.co_filename.rpartition(_PACKAGE)[2] if frame else ""
+    return f"{path}:{frame.f_lineno}" if path and not path.startswith("testing/") else ""

@@ -15,9 +15,9 @@ from torch import Tensor
 from lightning_gather._errors import GatherMismatchError, contrast
 
 SCALES = "logit_scale", "teacher_logit_scale"
-# Replicas of a parameter may differ by rounding. All ranks then use the first one's.
+# Replicas of a parameter may differ by rounding, and all ranks then use the first one's. So may the
+# checksums of equal vectors, which another device or number of threads adds in another order.
 _REPLICA_TOLERANCE = 1e-3
-_CHECKSUM_TOLERANCE = 1e-5
 _MOST_PENDING = 64
 
 
@@ -37,8 +37,7 @@ def check_replicas(call: str, ranks: Sequence[int], numbers: Mapping[str, Sequen
         known = {rank: x for rank, x in zip(ranks, values, strict=True) if math.isfinite(x)}
         low, high = min(known.values(), default=0), max(known.values(), default=0)
         is_checksum = name not in (*SCALES, "logit_bias")
-        tolerance = _CHECKSUM_TOLERANCE if is_checksum else _REPLICA_TOLERANCE
-        if high - low > tolerance * max(abs(low), name not in SCALES):
+        if high - low > _REPLICA_TOLERANCE * max(abs(low), name not in SCALES):
             held = contrast((rank, f"{value:.6g}") for rank, value in known.items())
             raise GatherMismatchError(
                 f"{call}: {name} must be the same on every rank, but their sum is {held}."

@@ -1,6 +1,6 @@
 """Fine-tune a sentence encoder to find a function of Python's standard library by its docstring.
 
-python examples/text_retrieval.py [--model NAME_OR_FOLDER] [--devices N]
+python examples/text_retrieval.py [--model NAME_OR_FOLDER] [--devices N] [--no-mining]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import stdlib_functions
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_gather import all_gather, search
 from lightning_gather.callbacks import GatherPredictionWriter
 from lightning_gather.losses import InfoNCELoss, chunked_forward
 from lightning_gather.metrics import EmbeddingRetrieval
@@ -37,8 +38,9 @@ class MeanPooled(torch.nn.Module):
 
 
 class CodeSearch(L.LightningModule):
-    def __init__(self, name):
+    def __init__(self, name, functions=(), batch_size=32, mining=True):
         super().__init__()
+        self.functions, self.batch_size, self.mining = functions, batch_size, mining
         self.tokenizer, self.encoder = AutoTokenizer.from_pretrained(name), MeanPooled(name)
         self.loss = InfoNCELoss(temperature=0.05)
         self.retrieval = EmbeddingRetrieval(top_k=10)
@@ -47,7 +49,36 @@ class CodeSearch(L.LightningModule):
         tokens = self.tokenizer(
             list(texts), padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         )
-        return chunked_forward(self.encoder, tokens.to(self.device), chunk_size=CHUNK_SIZE)
+        return chunked_forward(
+            self.encoder, tokens.to(self.device), chunk_size=CHUNK_SIZE, chunk_mask="attention_mask"
+        )
+
+    @torch.no_grad()
+    def mine_negatives(self):
+        """For each docstring, the number of the wrong function that the model likes best."""
+        shares = torch.arange(len(self.functions)).tensor_split(self.trainer.world_size)
+        own = [self.functions[number] for number in shares[self.global_rank]]
+        self.eval()
+        queries, code = self(x.summary for x in own), self(x.code for x in own)
+        self.train()
+        numbers = {}
+        for number, function in enumerate(self.functions):
+            numbers.setdefault(function.summary, []).append(number)
+        # Each rank searches all ranks' code. What scores nearly as high as the positive is often
+        # right too, and training against it does harm.
+        _, found = search(
+            queries,
+            code,
+            k=1,
+            exclude_ids=[numbers[x.summary] for x in own],
+            max_score=0.95 * torch.cosine_similarity(queries, code),
+        )
+        return all_gather(found[:, 0]).tolist()  # -1, for none found, picks the last function
+
+    def train_dataloader(self):
+        negatives = self.mine_negatives() if self.mining else None
+        samples = training_samples(self.functions, negatives)
+        return DataLoader(samples, self.batch_size, shuffle=True)
 
     def training_step(self, batch):
         embeddings = (self(batch[key]) for key in ("query", "code", "negative"))
@@ -72,16 +103,17 @@ class CodeSearch(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
-def training_samples(functions):
-    """A function's hard negative is the one before it, nearly always from its own file.
+def training_samples(functions, negatives=None):
+    """Without ``negatives``, a function's is the one before it, nearly always from its own file.
 
     Functions with one docstring get one id, which keeps them out of each other's negatives.
     """
     ids = {function.summary: number for number, function in enumerate(functions)}
+    others = [functions[number] for number in negatives or range(-1, len(functions) - 1)]
     return [
         {"query": own.summary, "code": own.code, "id": ids[own.summary]}
-        | {"negative": neighbour.code, "negative_id": ids[neighbour.summary]}
-        for own, neighbour in zip(functions, functions[-1:] + functions[:-1], strict=True)
+        | {"negative": other.code, "negative_id": ids[other.summary]}
+        for own, other in zip(functions, others, strict=True)
     ]
 
 
@@ -107,6 +139,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=1280, help="how many to train on")
     parser.add_argument("--corpus", type=int, default=800, help="how many held-out functions")
     parser.add_argument("--batch", type=int, default=64, help="pairs a step, over all ranks")
+    parser.add_argument("--no-mining", action="store_true", help="take neighbours as negatives")
     parser.add_argument("--output", default="code_embeddings.parquet")
     args = parser.parse_args()
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -122,14 +155,14 @@ def main():
         enable_checkpointing=False,
     )
     batch_size = max(2, args.batch // trainer.world_size)
-    training = training_samples(stdlib_functions.load(args.pairs, held_out=False))
+    training = stdlib_functions.load(args.pairs, held_out=False)
     queries, corpus = evaluation_loaders(
         stdlib_functions.load(args.corpus, held_out=True), batch_size
     )
 
-    model = CodeSearch(args.model)
+    model = CodeSearch(args.model, training, batch_size, mining=not args.no_mining)
     before = trainer.test(model, [queries, corpus], verbose=False)[0]["ndcg@10"]
-    trainer.fit(model, DataLoader(training, batch_size, shuffle=True))
+    trainer.fit(model)
     after = trainer.test(model, [queries, corpus], verbose=False)[0]["ndcg@10"]
     trainer.predict(model, corpus, return_predictions=False)
     if trainer.is_global_zero:

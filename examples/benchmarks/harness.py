@@ -31,7 +31,11 @@ def launch(main, *args, ranks=2):
     """Run ``main(*args)`` on gloo ranks with one thread each, over loopback."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_run_rank, (ranks, f"file://{folder}/store", main, args), ranks)
+        arguments = ranks, f"file://{folder}/store", main, args
+        if ranks <= 8:
+            torch.multiprocessing.spawn(_run_rank, arguments, ranks)
+        else:  # or each would load its own copy of torch
+            torch.multiprocessing.start_processes(_run_rank, arguments, ranks, start_method="fork")
 
 
 def _run_rank(rank, ranks, store, main, args):

@@ -1,6 +1,6 @@
-"""Time EmbeddingRetrieval on all ranks and on one, beside sentence-transformers' search.
+"""Time search and the metrics that use it, beside faiss' and sentence-transformers' exact search.
 
-python examples/benchmarks/retrieval.py [--queries 10000 --documents 200000 --width 128]
+python examples/benchmarks/retrieval.py [--cases QUERIES,DOCUMENTS,WIDTH,K ...]
 """
 
 import argparse
@@ -10,52 +10,60 @@ import time
 import harness
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
+from lightning_gather import search
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
 
 with harness.peers():
+    import faiss
     from sentence_transformers.util import semantic_search
 
 
-def batches(count, rank, ranks):
-    rows = torch.arange(count).tensor_split(ranks)[rank]
-    return [slice(part[0], part[-1] + 1) for part in rows.split(1000) if len(part)]
+def own_part(rows):
+    return rows.tensor_split(dist.get_world_size())[dist.get_rank()]
 
 
-def retrieval(queries, documents, rank, ranks):
-    """Query i looks for document i."""
-    metric, ids = EmbeddingRetrieval(sync_on_compute=ranks > 1), torch.arange(len(documents))
-    for rows in batches(len(documents), rank, ranks):
-        metric.update(documents=documents[rows], document_ids=ids[rows])
-    for rows in batches(len(queries), rank, ranks):
-        metric.update(queries[rows], relevant_ids=ids[rows])
-    return lambda: metric.compute()["recall@10"].item()
+def alone(queries, documents, k):
+    """The steps that rank 0 takes by itself. Each returns the scores."""
+    group, index = dist.new_group([0]), faiss.IndexFlatIP(documents.shape[1])
+    index.add(documents.numpy())
+
+    def ours():
+        return search(queries, documents, k, normalize=False, group=group)[0]
+
+    def in_float32():
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return ours()
+
+    steps = {
+        "faiss' `IndexFlatIP`, 1 rank": lambda: torch.tensor(index.search(queries.numpy(), k)[0]),
+        "`search`, 1 rank": ours,
+        "`search`, 1 rank, not screened": in_float32,
+    }
+    return {name: float if dist.get_rank() else step for name, step in steps.items()}
 
 
-def knn(queries, documents, rank, ranks):
-    metric, labels = KNNAccuracy(), torch.arange(len(documents)) % 10
-    for side in (queries, documents):
-        for rows in batches(len(side), rank, ranks):
-            metric.update(side[rows], labels[rows], bank=side is documents)
-    return lambda: metric.compute().item()
-
-
-def peer(queries, documents, rank, ranks):
-    """The search alone, for this rank's share of the queries, with every document at hand."""
-    rows = torch.arange(len(queries)).tensor_split(ranks)[rank]
-
-    def step():
-        found = semantic_search(queries[rows], documents, query_chunk_size=500, top_k=10)
-        pairs = zip(rows.tolist(), found, strict=True)
-        hits = torch.tensor(sum(row == hit["corpus_id"] for row, best in pairs for hit in best))
-        dist.all_reduce(hits)
-        return hits.item() / len(queries)
-
-    return step
+def together(queries, documents, k):
+    """The steps that all ranks share. The peer needs every document on each."""
+    retrieval, knn = EmbeddingRetrieval(k), KNNAccuracy(k)
+    for ids in own_part(torch.arange(len(documents))).split(1000):
+        retrieval.update(documents=documents[ids], document_ids=ids)
+        knn.update(documents[ids], ids % 10, bank=True)
+    own, ids = own_part(queries), own_part(torch.arange(len(queries)))
+    retrieval.update(own, relevant_ids=ids)
+    knn.update(own, ids % 10)
+    steps = {
+        "`search`": lambda: search(own, own_part(documents), k, normalize=False),
+        "`EmbeddingRetrieval`": retrieval.compute,
+        "`KNNAccuracy`": knn.compute,
+        "`semantic_search`": lambda: semantic_search(own, documents, 500, top_k=k),
+    }
+    return {f"{name}, {dist.get_world_size()} ranks": step for name, step in steps.items()}
 
 
 def measure(step):
-    """The result, the seconds and the growth in MiB of one call, which is too long to repeat."""
+    """The result, the seconds and the growth in MiB of one call."""
     results = []
     dist.barrier()
 
@@ -64,37 +72,33 @@ def measure(step):
         results.extend([step(), time.perf_counter() - start])
 
     growth = harness.peak_growth(timed)
-    return *harness.slowest(results), growth
+    return results[0], harness.slowest(results[1]), growth
 
 
 def run(args):
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(0)
-    documents = torch.randn(args.documents, args.width)
-    queries = documents[: args.queries] + 2.5 * torch.randn(args.queries, args.width)
-    steps = {
-        "EmbeddingRetrieval, 1 rank": retrieval(queries, documents, 0, 1) if rank == 0 else float,
-        f"EmbeddingRetrieval, {ranks} ranks": retrieval(queries, documents, rank, ranks),
-        f"semantic_search, {ranks} ranks": peer(queries, documents, rank, ranks),
-        f"KNNAccuracy(k=20), {ranks} ranks": knn(queries, documents, rank, ranks),
-    }
-    rounds = [[measure(step) for step in steps.values()] for _ in range(args.rounds)]
-    recalls = [result for result, _, _ in rounds[0][:3]]
-    assert max(recalls) - min(recalls) < 1e-3, f"the recalls differ: {recalls}"
-    size = f"{args.queries} queries, {args.documents} x {args.width} documents"
-    columns = [size, "s", "share of 1 rank's time", "MiB beyond the embeddings"]
-    harness.print_heading(["torch", "sentence-transformers"], columns)
-    times = [statistics.median(x[1] for x in each) for each in zip(*rounds, strict=True)]
-    for name, seconds, each in zip(steps, times, zip(*rounds, strict=True), strict=True):
-        growth = max(x[2] for x in each)
-        harness.print_row([name, f"{seconds:.2f}", f"{seconds / times[0]:.2f}", f"{growth:.0f}"])
+    faiss.omp_set_num_threads(1)
+    for case in args.cases:
+        count, size, width, k = map(int, case.split(","))
+        torch.manual_seed(0)
+        sides = F.normalize(torch.randn(count + size, width)).split([count, size])
+        steps = alone(*sides, k) | together(*sides, k)
+        rounds = [[measure(step) for step in steps.values()] for _ in range(args.rounds)]
+        if dist.get_rank() == 0:
+            theirs, *ours, (shared, _) = (result for result, _, _ in rounds[0][:4])
+            torch.testing.assert_close([*ours, shared], [theirs, theirs, own_part(theirs)])
+        title = f"{count} queries in {size} x {width}, k = {k}"
+        columns = [title, "s", "speed / faiss'", "MiB beyond the embeddings"]
+        harness.print_heading(["torch", "faiss-cpu", "sentence-transformers"], columns)
+        by_step = list(zip(*rounds, strict=True))
+        times = [statistics.median(seconds for _, seconds, _ in each) for each in by_step]
+        for name, seconds, each in zip(steps, times, by_step, strict=True):
+            growth = max(growth for *_, growth in each)
+            harness.print_row([name, f"{seconds:.2f}", f"{times[0] / seconds:.2f}", f"{growth:.0f}"])
 
 
 def parse(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--queries", type=int, default=10_000)
-    parser.add_argument("--documents", type=int, default=200_000)
-    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--cases", nargs="+", default=["2000,200000,128,10", "1000,100000,768,100"])
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown")
     return parser.parse_args(argv)
 

@@ -16,7 +16,8 @@ TINY = {
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",
     "recipes": "--size 64x8 --memory-size 64x8 --seconds 0",
-    "retrieval": "--queries 20 --documents 100 --width 8 --rounds 1",
+    "retrieval": "--cases 20,100,8,3 --rounds 1",
+    "retrieval_memory": "--documents 100 --queries 10 --width 8",
 }
 
 

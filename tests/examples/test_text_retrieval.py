@@ -45,6 +45,30 @@ def test_it_runs(ranks, tiny_model, tmp_path):
     assert len(set(table["name"])) == len(table["embedding"]) == 21
 
 
+def mine(model_name):
+    """The mined negatives, and those that a dense matrix of all cosines gives."""
+    with as_launched(SCRIPT):
+        example = importlib.import_module(SCRIPT.stem)
+    functions = example.stdlib_functions.load(25, held_out=False)
+    model = example.CodeSearch(model_name, functions).double()
+    # A random BERT gives all texts nearly one embedding, so that none would pass the bound.
+    mean = model(["pass"]).detach()
+    model.encoder.register_forward_hook(lambda module, inputs, output: output - mean)
+    model.trainer = make_trainer()
+    model.trainer.strategy.set_world_ranks()
+    queries, code = model(x.summary for x in functions), model(x.code for x in functions)
+    scores = torch.cosine_similarity(queries[:, None], code, dim=2)
+    is_right = torch.tensor([[x.summary == y.summary for x in functions] for y in functions])
+    best = scores.masked_fill(is_right | (scores > 0.95 * scores.diag()[:, None]), -2).max(1)
+    return model.mine_negatives(), best.indices.masked_fill(best.values == -2, -1).tolist()
+
+
+def test_mining_searches_the_code_of_all_ranks(ranks, tiny_model):
+    for found, expected in ranks.run(mine, tiny_model, world=2):
+        assert found == expected
+        assert len(set(found)) > 5
+
+
 def first_step(model_name):
     """The samples, the loss, and the gradients after DDP's average."""
     with as_launched(SCRIPT):

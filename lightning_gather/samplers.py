@@ -64,32 +64,18 @@ class GlobalBatchSampler(Sampler[list[Any]]):
 class FilledBatchSampler(GlobalBatchSampler):
     """The same parts for the strategy: a rank that would get none repeats the batch's first sample.
 
-    The next iteration starts at ``first_step``, for an epoch that resumes.
+    The next iteration starts at ``first_step``, for an epoch that resumes. Unless it
+    ``communicates``, the strategy has the ranks agree on ``draws`` before each epoch.
     """
 
-    def __init__(self, sampler: GlobalBatchSampler) -> None:
+    def __init__(self, sampler: GlobalBatchSampler, communicates: bool = True) -> None:
         self._draws = self.draws = sampler._draws
-        self.first_step = self.skipped_steps = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self.skipped_steps = 0
+        self.first_step, self._communicates = 0, communicates
 
     def __iter__(self) -> Iterator[list[Any]]:
         comm = get_context()
-        batches = self._draws.agreed(comm)
-        self.skipped_steps, self.first_step = self.first_step, 0
-        for step in range(self.skipped_steps, len(batches)):
+        batches = self._draws.agreed(comm) if self._communicates else self._draws.own()
+        first_step, self.first_step = self.first_step, 0
+        for step in range(first_step, len(batches)):
             own = batches.part(step, comm.rank, comm.size)
             yield batches.take(own or batches.part(step, 0, comm.size))
-
-
-def own_positions(sampler: GlobalBatchSampler) -> list[range]:
-    """For each step, where this rank's samples stand in one process's order. Empty for a stand-in.
-
-    Every rank must call this, unless the epoch's iteration has begun.
-    """
-    comm = get_context()
-    batches = sampler._draws.agreed(comm)
-    first = sampler.skipped_steps if isinstance(sampler, FilledBatchSampler) else 0
-    return [batches.part(step, comm.rank, comm.size) for step in range(first, len(batches))]

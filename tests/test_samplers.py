@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from lightning_gather.samplers import FilledBatchSampler, GlobalBatchSampler, own_positions
+from lightning_gather.samplers import FilledBatchSampler, GlobalBatchSampler
 from tests.checks import error_of, recorded_calls, the_same_error
 
 
@@ -68,13 +68,13 @@ def test_the_joined_parts_are_one_processs_batches(ranks):
 
 def fill():
     sampler = GlobalBatchSampler([["a", "b", "c", "d"], ["e", "f"]])
-    return list(sampler), list(FilledBatchSampler(sampler)), own_positions(sampler)
+    return list(sampler), list(FilledBatchSampler(sampler))
 
 
 def test_a_rank_with_no_sample(ranks):
     first, _, last = ranks.run(fill)
-    assert first == ([["a", "b"], ["e"]], [["a", "b"], ["e"]], [range(2), range(4, 5)])
-    assert last == ([["d"], []], [["d"], ["e"]], [range(3, 4), range(0)])
+    assert first == ([["a", "b"], ["e"]], [["a", "b"], ["e"]])
+    assert last == ([["d"], []], [["d"], ["e"]])
 
 
 class Endless:

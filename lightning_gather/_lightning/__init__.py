@@ -40,6 +40,7 @@ from lightning_gather._lightning._samplers import (
     is_striding,
     wrapped_sampler,
 )
+from lightning_gather._lightning._signals import signals_intercepted, sigterm_broadcast_skipped
 from lightning_gather._lightning._skipping import DrawnLoader, first_batches_skipped
 from lightning_gather._lightning._training_data import (
     replace_wrapped_sampler,
@@ -86,6 +87,8 @@ __all__ = [
     "rewind_progress",
     "running_loaders",
     "shards_loaders",
+    "signals_intercepted",
+    "sigterm_broadcast_skipped",
     "step_keys",
     "strided_layout",
     "training_epochs_run_by",

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 
-from lightning_gather._lightning._names import overridden, require, uses
+from lightning_gather._lightning._names import overridden, preceded, require, uses
 
 uses(
     "fit_loop._combined_loader",
@@ -19,6 +19,7 @@ uses(
     "fit_loop.epoch_loop.reset",
     "fit_loop.epoch_loop.restarting",
     "fit_loop.epoch_loop.batch_progress.current.ready",
+    "fit_loop.epoch_loop.batch_progress.increment_completed",
     "fit_loop.epoch_loop.automatic_optimization._training_step",
 )
 
@@ -30,6 +31,9 @@ class Steps(Protocol):
 
     def enter_next(self, scope: contextlib.ExitStack) -> tuple[Any, bool]:
         """The next batch and whether it is the last. ``scope`` ends after the step's hooks."""
+
+    def finish_step(self) -> None:
+        """A checkpoint that is saved here is like one from ``on_train_batch_end``."""
 
 
 class TrainingLoop:
@@ -120,6 +124,7 @@ class TrainingLoop:
             overridden(loop, "reset", reset_quietly if is_deferred else reset),
             overridden(loop, "on_run_start", start),
             overridden(loop, "advance", take_step),
+            preceded(loop.batch_progress, "increment_completed", steps.finish_step),
         ):
             run(self._fetcher)
 

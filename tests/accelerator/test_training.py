@@ -62,7 +62,7 @@ def test_a_step_adds_no_host_wait_beside_a_gloo_group(devices):
         pytest.skip(devices.fall_back)
     for counts in devices.run(count_waits, setup="alone"):
         in_two_steps = {name: more - fewer for name, (fewer, more) in counts.items()}
-        assert max(in_two_steps.values()) == in_two_steps["even"], counts
+        assert max(in_two_steps.values()) <= in_two_steps["even"], counts
 
 
 def train_with_batch_norm():

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_gather._comm import StepState, use_step
 from lightning_gather._lightning import RunningLoop, overridden
 from lightning_gather.strategies._evaluation._side_effects import StateSummary, handles_stand_ins
-from lightning_gather.strategies._metrics import find_metrics, updates_dropped
+from lightning_gather.strategies._stand_in_metrics import StandInMetrics
 
 
 @contextlib.contextmanager
@@ -20,10 +20,10 @@ def stand_in_step(
 
     ``self.log``, the gathers and this package's callbacks ask ``current_step()`` themselves.
     """
-    metrics, before = find_metrics(trainer), StateSummary(trainer)
+    metrics, before = StandInMetrics(trainer), StateSummary(trainer)
     with contextlib.ExitStack() as stack:
         stack.enter_context(use_step(StepState(is_stand_in=True)))
-        stack.enter_context(updates_dropped(metrics))
+        stack.enter_context(metrics.unchanged())
         if trainer.predicting:
             stack.enter_context(loop.predictions_dropped())
             # This hook is where predictions are written. In the other stages it must run, to log.
@@ -32,10 +32,6 @@ def stand_in_step(
                 if not handles_stand_ins(owner):
                     stack.enter_context(overridden(owner, "on_predict_batch_end", _do_nothing))
         yield
-    known = set(map(id, metrics))
-    for metric in find_metrics(trainer):
-        if id(metric) not in known:  # the step made it
-            metric.reset()
     if changed := StateSummary(trainer).changes_since(before):
         warn(
             f"cannot take a stand-in step out of {', '.join(changed)}, so a sample is repeated "

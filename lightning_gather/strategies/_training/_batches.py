@@ -21,7 +21,7 @@ def possible_rows(batch: Any) -> list[int]:
     of_tensors, of_others, has_scalar = [], [], False
     for column in _columns(batch):
         if isinstance(column, Tensor) and column.ndim:
-            of_tensors.append(column.shape[0])
+            of_tensors.append(column.size(0))
         elif isinstance(column, list | tuple) or (isinstance(column, np.ndarray) and column.ndim):
             of_others.append(len(column))
         else:

@@ -16,13 +16,13 @@ _HOW_TO_STATE = "Call self.trainer.strategy.set_batch_size(rows) in training_ste
 class RowCounter:
     """The step's own word comes first, and then the first dimension of its batch's tensors.
 
-    Where those differ, the sampler's count decides if it is among them, or else the ``batch_size``
+    Where those differ, the loader's count decides if it is among them, or else the ``batch_size``
     that the step gives to ``self.log``.
     """
 
     def __init__(self, module: LightningModule, warn: Callable[[str], None]) -> None:
         self._module, self._warn = module, warn
-        self.samples: int | None = None  # that the sampler put into this step's batch
+        self.samples: int | None = None  # that the loader put into this step's batch
         self._stated: int | None = None
         self._possible: list[int] = []
         self._logged: set[int] = set()
@@ -49,7 +49,7 @@ class RowCounter:
             )
         self._warn(
             "takes the first tensor of a training batch for its number of rows, as self.log does, "
-            f"but other tensors or the sampler disagree. {_HOW_TO_STATE}"
+            f"but other tensors or the loader's batch size disagree. {_HOW_TO_STATE}"
         )
         return self._possible[0]
 

@@ -1,13 +1,21 @@
 """One training epoch: where its steps come from, and where a resumed one starts."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from lightning_gather._comm import CommContext
 from lightning_gather._lightning import TrainingLoop
 from lightning_gather.strategies._training._checkpoints import Progress, Resume
 from lightning_gather.strategies._training._loaders import LoaderAgreement
 from lightning_gather.strategies._training._sharding import planning_sampler
-from lightning_gather.strategies._training._steps import Plan, Step, own_steps, stream_steps
+from lightning_gather.strategies._training._signals import SharedSignals
+from lightning_gather.strategies._training._steps import (
+    Plan,
+    Step,
+    gaps_filled,
+    own_steps,
+    stream_steps,
+)
 from lightning_gather.strategies._training._streams import StreamReader
 
 
@@ -19,12 +27,18 @@ class Epoch:
         loop: TrainingLoop,
         comm: CommContext,
         loaders: LoaderAgreement,
+        signals: SharedSignals,
         progress: Progress | None,
         resume: Resume | None,
         warn: Callable[[str], None],
     ) -> None:
         self._loop, self._comm, self._loaders, self._warn = loop, comm, loaders, warn
-        self._progress, self._resume = progress, resume
+        self._progress, self._resume, self._signals = progress, resume, signals
+
+    @property
+    def meets_in_each_step(self) -> bool:
+        loaders = self._loaders
+        return self._progress is not None or not (loaders.is_planned or loaders.is_even)
 
     def start(self, first_step: int) -> Iterator[Step]:
         """Every rank must call this, and take all the steps."""
@@ -37,9 +51,9 @@ class Epoch:
             return self._start_plan(first_step)
         if self._progress is not None:
             return self._start_streams(self._progress)
-        if self._loaders.is_even or self._comm.size == 1:
+        if self._loaders.is_even:
             return own_steps(self._loop)
-        return stream_steps(self._loop, self._loop.fetch, self._comm, weighs_rows=False)
+        return self._keep_in_step(self._loop.fetch)
 
     def _start_plan(self, first_step: int) -> Iterator[Step]:
         if self._resume is not None:
@@ -58,7 +72,9 @@ class Epoch:
                     "this epoch may repeat some samples and miss others. That needs a checkpoint "
                     "made with exact_train, the same data and the same global batch size"
                 )
-        return plan.start(first_step)
+        steps = plan.start(first_step)
+        is_alone = self._comm.size == 1
+        return steps if self._progress is None or is_alone else gaps_filled(steps, self._comm)
 
     def _start_streams(self, progress: Progress) -> Iterator[Step]:
         reader = StreamReader(self._loop, progress.accumulation)
@@ -78,7 +94,11 @@ class Epoch:
         progress.snapshots = reader.snapshots
         if resume is not None and resume.position.is_complete:
             return iter(())
-        return stream_steps(self._loop, reader.fetch, self._comm, weighs_rows=True)
+        return self._keep_in_step(reader.fetch)
+
+    def _keep_in_step(self, fetch: Callable[[], Any]) -> Iterator[Step]:
+        is_exact = self._progress is not None
+        return stream_steps(self._loop, fetch, self._comm, self._signals.handshake, is_exact)
 
 
 def restore_dataset_epochs(loop: TrainingLoop, resume: Resume) -> None:

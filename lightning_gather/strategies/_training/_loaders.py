@@ -33,6 +33,7 @@ class LoaderAgreement:
         self.is_planned = False  # every step's parts are known from the samplers
         self.is_even = False  # all ranks are sure to take the same number of steps
         self.is_sharded = False  # a sampler keeps the ranks' samples apart
+        self.shares_draws = False  # the ranks agree on a custom sampler's order as they fetch
         self._is_fetching = False
 
     def compare(self, loaders: list[Any], steps: list[float]) -> list[float]:
@@ -111,6 +112,7 @@ class LoaderAgreement:
         if (wrapped := wrapped_sampler(sampler)) is not None:
             original = wrapped.original if isinstance(wrapped, _AgreedSampler) else wrapped
             replace_wrapped_sampler(sampler, _AgreedSampler(original, self))
+            self.shares_draws = True
 
 
 class _AgreedSampler:

@@ -87,7 +87,8 @@ class TrainingMixin(_Host):
     def _is_interrupted(self) -> bool:
         """After an exception a rank may be alone, and its checkpoint must still be written."""
         assert self.lightning_module is not None
-        return self.lightning_module.trainer.interrupted
+        is_shared = self._training is not None and self._training.signals.all_ranks_stop
+        return self.lightning_module.trainer.interrupted and not is_shared
 
     def _among_data_parallel_ranks(self) -> contextlib.AbstractContextManager[Any]:
         """A checkpoint may be saved after the teardown, which forgets them."""

@@ -28,6 +28,7 @@ from lightning_gather.strategies._training._epoch import (
 )
 from lightning_gather.strategies._training._loaders import LoaderAgreement
 from lightning_gather.strategies._training._sharding import fill_global_batches, shard_exactly
+from lightning_gather.strategies._training._signals import SharedSignals
 from lightning_gather.strategies._training._stand_ins import buffers_taken_from, statistics_kept
 from lightning_gather.strategies._training._steps import Step
 from lightning_gather.strategies._training._streams import StreamReader
@@ -43,12 +44,15 @@ class Training:
         self.resume: Resume | None = None  # until the loaders have been taken there
         self.progress: Progress | None = None
         self.counter = RowCounter(trainer.lightning_module, warn)
+        self.signals = SharedSignals(trainer, comm)
         self._trainer, self._comm, self._is_exact = trainer, comm, is_exact
         self._warn_on_rank_0 = warn if trainer.is_global_zero else lambda text: None
         self._loaders = LoaderAgreement(comm, self._warn_on_rank_0)
         self._effects = contextlib.ExitStack()
         self._metrics: StandInMetrics | None = None  # within a stand-in step
-        self._exact = ExactSteps(trainer, comm, self.counter, self._become_stand_in)
+        self._exact = ExactSteps(
+            trainer, comm, self.counter, self.signals.handshake, self._become_stand_in
+        )
         self._has_compared_batches = comm.size == 1
         self._epoch: Epoch
         self._steps: Iterator[Step]
@@ -67,6 +71,7 @@ class Training:
             training_loaders_replaced(trainer, self._replace),
             training_lengths_agreed(trainer, self._agree, self._loaders.fetching),
             training_epochs_run_by(trainer, self._run_epoch),
+            self.signals.installed(),
             weighting,
         ):
             yield
@@ -80,7 +85,7 @@ class Training:
         if not self._trainer.reload_dataloaders_every_n_epochs:
             restore_dataset_epochs(loop, resume)
             restore_draws(loop, resume)
-            if resume.position.is_complete:
+            if resume.snapshot is not None:
                 reader = StreamReader(loop, saves_every=1)
                 restore_streams(reader, resume)
                 reader.forget_loaded_states()
@@ -114,6 +119,9 @@ class Training:
         self.counter.samples = step.samples
         return step.batch, step.is_last
 
+    def finish_step(self) -> None:
+        self.signals.handle()
+
     def _replace(self, loader: Any) -> Any:
         filled = fill_global_batches(loader)
         if filled is not None or not self._is_exact:
@@ -132,17 +140,23 @@ class Training:
                 "A training_step that takes dataloader_iter fetches its own batches, so it works "
                 "with neither exact_train nor GlobalBatchSampler. Let it take a batch."
             )
-        if loop.step_fetches:
+        loaders = self._loaders
+        is_known = loaders.is_even and (loaders.is_sharded or self._has_compared_batches)
+        needs_no_help = self._comm.size == 1 or (is_known and not loaders.shares_draws)
+        if loop.step_fetches or (needs_no_help and not is_deferred):
             loop.run_unchanged(run)
             return
         if self._is_exact:
             self.progress = Progress(loop.epoch, self._trainer.accumulate_grad_batches)
         self._epoch = Epoch(
-            loop, self._comm, self._loaders, self.progress, resume, self._warn_on_rank_0
+            loop, self._comm, loaders, self.signals, self.progress, resume, self._warn_on_rank_0
         )
         owes_step_end = resume is not None and resume.position.owes_step_end
-        around = self._loaders.fetching
-        loop.run(run, self, is_deferred=is_deferred, owes_step_end=owes_step_end, around=around)
+        with (
+            self.signals.deferred() if self._epoch.meets_in_each_step else contextlib.nullcontext()
+        ):
+            around = loaders.fetching
+            loop.run(run, self, is_deferred=is_deferred, owes_step_end=owes_step_end, around=around)
         if resume is not None:
             self.resume = None
             StreamReader(loop, saves_every=1).forget_loaded_states()

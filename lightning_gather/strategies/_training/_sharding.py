@@ -31,7 +31,7 @@ def fill_global_batches(loader: Any) -> DataLoader[Any] | None:
     batches = index_sampler(loader)
     if not isinstance(batches, GlobalBatchSampler):
         return None
-    return _with_index_sampler(loader, FilledBatchSampler(batches))
+    return _with_index_sampler(loader, FilledBatchSampler(batches, communicates=False))
 
 
 def shard_exactly(
@@ -104,7 +104,7 @@ def _order_of_one_process(sampler: Any) -> tuple[Iterable[Any], int | None]:
 
 
 def _fill(batches: Iterable[Any], seed: int | None) -> FilledBatchSampler:
-    filled = FilledBatchSampler(GlobalBatchSampler(batches))
+    filled = FilledBatchSampler(GlobalBatchSampler(batches), communicates=False)
     filled.draws.seed = seed
     return filled
 

@@ -18,12 +18,13 @@ class Step(NamedTuple):
     is_last: bool
     is_stand_in: bool = False
     loss_weight: float = 1.0  # as far as it is known before the step has run
-    samples: int | None = None  # that the sampler put into this rank's batch
+    samples: int | None = None  # that the loader put into this rank's batch
     first_real_rank: int = 0
 
 
 class _RankStep(NamedTuple):
-    rows: int | None  # None once the rank has run out
+    rows: int | None  # None if the rank has no batch
+    has_run_out: bool
     has_more: bool
     borrowed_rows: int | None
 
@@ -72,34 +73,71 @@ class Plan:
         return Step(step.batch, step.is_last, not samples, weight, known)
 
 
+def gaps_filled(steps: Iterator[Step], comm: CommContext) -> Iterator[Step]:
+    """Where a ``collate_fn`` has given None, an earlier batch stands in.
+
+    Lightning would leave that step out on this rank alone.
+    """
+    earlier = None
+    for step in steps:
+        if earlier is None:  # on all ranks or on none
+            has_batch = comm.handshake(_CALL, step.batch is not None)
+            if any(has_batch) and not all(has_batch):
+                earlier = _lend(comm, step.batch, has_batch.index(True))
+        if step.batch is not None:
+            earlier = step.batch
+        elif earlier is not None:
+            step = Step(copy.deepcopy(earlier), step.is_last, True, 0.0)
+        yield step
+
+
 def stream_steps(
-    loop: TrainingLoop, fetch: Callable[[], Any], comm: CommContext, weighs_rows: bool
+    loop: TrainingLoop,
+    fetch: Callable[[], Any],
+    comm: CommContext,
+    handshake: Callable[[str, Any], list[Any]],
+    weighs_rows: bool,
 ) -> Iterator[Step]:
     """Steps until the last rank runs out. The others repeat a batch that they have borrowed."""
     borrowed, borrowed_rows = None, None
+    batch_size = getattr(loop.loaders[0], "batch_size", None) if len(loop.loaders) == 1 else None
+    has_seen_full = False
     while True:
         fetched = _fetch(fetch)
-        rows = None if fetched is None else (possible_rows(fetched[0]) or [1])[0]
-        own = _RankStep(rows, fetched is not None and loop.has_more, borrowed_rows)
-        ranks = [_RankStep(*each) for each in comm.handshake(_CALL, own)]
-        real = {rank: each.rows for rank, each in enumerate(ranks) if each.rows is not None}
-        if not real:
+        batch, has_more = (None, False) if fetched is None else (fetched[0], loop.has_more)
+        possible = possible_rows(batch)
+        is_full = batch_size in possible
+        has_seen_full |= is_full
+        # Until some batch shows the loader's batch size, first dimensions may count other things.
+        samples = batch_size if is_full or (possible and has_more and not has_seen_full) else None
+        rows = None if batch is None else batch_size if is_full else (possible or [1])[0]
+        own = _RankStep(rows, fetched is None, has_more, borrowed_rows)
+        ranks = [_RankStep(*each) for each in handshake(_CALL, own)]
+        if all(each.has_run_out for each in ranks):
             return
+        real = {rank: each.rows for rank, each in enumerate(ranks) if each.rows is not None}
         total, is_last = sum(real.values()), not any(each.has_more for each in ranks)
+        if not real:
+            yield Step(None, is_last)  # Lightning leaves this step out
+            continue
         # A stand-in may index the gathered rows with its own, so it must not have more.
         held = [each.borrowed_rows for each in ranks if each.rows is None]
         if any(each is None or each > total for each in held):
             lender = min(real, key=lambda rank: (not real[rank], real[rank]))
-            lent = fetched[0] if fetched is not None and comm.rank == lender else None
-            by_rank = comm.all_gather(_CALL, lent, concat=False, allow_pickle=True, root="batch")
-            if fetched is None:
-                borrowed, borrowed_rows = by_rank[lender], real[lender]
-        if fetched is None or rows is None:
+            lent = _lend(comm, batch, lender)
+            if rows is None:
+                borrowed, borrowed_rows = lent, real[lender]
+        if rows is None:
             batch, weight = copy.deepcopy(borrowed), 0.0  # a step may change its batch
         else:
-            batch = fetched[0]
             weight = rows * comm.size / total if weighs_rows and total else comm.size / len(real)
-        yield Step(batch, is_last, fetched is None, weight, first_real_rank=min(real))
+        yield Step(batch, is_last, rows is None, weight, samples, min(real))
+
+
+def _lend(comm: CommContext, batch: Any, lender: int) -> Any:
+    """The ``lender``'s batch. Every rank must call this."""
+    lent = batch if comm.rank == lender else None
+    return comm.all_gather(_CALL, lent, concat=False, allow_pickle=True, root="batch")[lender]
 
 
 def _fetch(fetch: Callable[[], Any]) -> tuple[Any] | None:

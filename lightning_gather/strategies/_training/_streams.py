@@ -27,6 +27,8 @@ class StreamReader:
         self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=2)
 
     def start(self) -> None:
+        if self.has_state:  # as the epoch before has left them
+            self.snapshots.append({"taken": 0, "is_done": True, "states": self._states()})
         self._loop.start_loaders()
 
     def resume(self, steps: int, snapshot: Snapshot | None) -> None:

@@ -26,7 +26,7 @@ from lightning_gather.strategies._training._skipping import (
 )
 from lightning_gather.strategies._training._stand_ins import has_sync_batch_norm
 
-_CALL = "the end of training_step"
+_CALL = "the end of training_step(exact_train=True)"
 # A rank whose rows are in a fused loss needs a weight to divide by. This one adds nothing else.
 _NEGLIGIBLE_WEIGHT = 2.0**-60
 _HOW_TO_SKIP = (
@@ -49,10 +49,12 @@ class ExactSteps:
         trainer: Trainer,
         comm: CommContext,
         counter: RowCounter,
+        handshake: Callable[[str, Any], list[Any]],
         become_stand_in: Callable[[], None],
     ) -> None:
         self._trainer, self._comm, self._counter = trainer, comm, counter
         self._module, self._become_stand_in = trainer.lightning_module, become_stand_in
+        self._handshake = handshake
         self._reports: list[_Report] | None = None  # of this step, once they are exchanged
         self._has_skipped = self._has_run_backward = False
         self._spare_arguments: tuple[Any, ...] | None = None
@@ -161,7 +163,7 @@ class ExactSteps:
             is_real = has_loss and not state.is_stand_in
             rows = self._counter.count() if is_real else None
         own = _Report(rows, has_loss, state.has_loss_rows)
-        reports = self._reports = [_Report(*each) for each in self._comm.handshake(_CALL, own)]
+        reports = self._reports = [_Report(*each) for each in self._handshake(_CALL, own)]
         real = [each.rows for each in reports if each.rows is not None]
         if rows is None:
             state.loss_weight = 0.0

@@ -77,6 +77,14 @@ class Towers(L.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class Sharded(Towers):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+        self.scale.requires_grad_(False)  # no strategy would average its gradient
+
+
 def plain_loop(epochs, model=None, accumulate=1, clip=None, loss_of=None):
     """The weights after ``epochs``, each a list of batches. An empty batch gives no gradient."""
     model = model or Towers()

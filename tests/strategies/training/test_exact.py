@@ -17,6 +17,7 @@ from tests.strategies.models import GatherModelParallel
 from tests.strategies.training.models import (
     KINDS,
     SAMPLES,
+    Sharded,
     SizedStream,
     Stream,
     Towers,
@@ -156,6 +157,22 @@ def test_val_check_interval_and_limits(ranks):
     ranks.run(validate_within_epochs)
 
 
+class Peeking(Towers):
+    def on_train_epoch_start(self):
+        if self.trainer.is_global_zero:
+            next(iter(self.trainer.train_dataloader))
+
+
+def peek():
+    loader, epochs = DataLoader(range(14), 2), [cut(range(14), 6)] * 2
+    fit(model := Peeking(), loader, max_epochs=2)
+    assert_trains_as(model, epochs)
+
+
+def test_one_rank_may_read_the_loader(ranks):
+    ranks.run(peek)
+
+
 class Observing(Towers):
     def __init__(self):
         super().__init__()
@@ -237,14 +254,6 @@ def optimise_manually():
 
 def test_manual_optimisation(ranks):
     ranks.run(optimise_manually)
-
-
-class Sharded(Towers):
-    def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
-        self.scale.requires_grad_(False)  # no strategy would average its gradient
 
 
 def train_sharded():

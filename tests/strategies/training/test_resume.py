@@ -1,17 +1,26 @@
 """A resumed run goes on with the next sample, and ends with the uninterrupted run's weights."""
 
 import functools
+import os
 import random
+import signal
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
+from lightning.pytorch.trainer.connectors import signal_connector
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, WeightedRandomSampler
+from torchmetrics import SumMetric
 
 from tests.checks import assert_close, error_of
 from tests.released.make_0_1_0 import FOLDER
 from tests.released.user_code import Embedder, loader
+from tests.strategies.models import GatherModelParallel
 from tests.strategies.training.models import (
+    Sharded,
     Stream,
     Towers,
     cut,
@@ -191,6 +200,8 @@ def resume_streams(folder):
     moments = {"step-0-1": 1, "epoch-0-2": 2}  # each epoch goes on where the last one stopped
     make_loader = functools.partial(own_stream, [20, 20, 20], 2, Stateful)
     assert_resumes(make_loader, folder / "endless", moments, limit_train_batches=2)
+    options = {"limit_train_batches": 2, "accumulate_grad_batches": 2}
+    assert_resumes(make_loader, folder / "endless, summed", {"step-1-1": 2}, **options)
 
 
 def resume_streams_on_other_ranks(path):
@@ -222,6 +233,72 @@ def resume_after_an_exception(folder):
 
 def test_after_an_exception(ranks, tmp_path):
     ranks.run(resume_after_an_exception, tmp_path)
+
+
+class Signalled(Dropping):
+    """One rank gets the signal in the second step. The others' copies come a step late."""
+
+    def __init__(self, send):
+        super().__init__()
+        self.send, self.total = send, SumMetric()
+        self.total.persistent(True)
+
+    def training_step(self, ids, batch_idx):
+        self.total.update(len(ids))
+        if self.global_step == (1 if self.global_rank == 1 else 2):
+            self.send(self.trainer)
+        return super().training_step(ids, batch_idx)
+
+
+def resume_after_signals(folder):
+    def stop(trainer):
+        signal.raise_signal(signal.SIGTERM)
+
+    def requeue(trainer):
+        trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGTERM, None)
+
+    def quiet():
+        return Signalled(lambda trainer: None)
+
+    streams = functools.partial(own_stream, [7, 3, 1], 2, Stateful)
+    for name, make_loader in {"map": shuffling, "streams": streams}.items():
+        whole = run(make_loader, model=quiet)
+        saving = {"callbacks": [OnExceptionCheckpoint(folder, name)], "enable_checkpointing": True}
+        with pytest.raises(SIGTERMException):
+            run(make_loader, model=lambda: Signalled(stop), **saving)
+        with (
+            mock.patch.dict(os.environ, SLURM_JOB_ID="1"),
+            mock.patch.object(signal_connector, "call", return_value=0) as scontrol,
+        ):
+            run(make_loader, model=lambda: Signalled(requeue), default_root_dir=folder / name)
+        assert scontrol.call_count == (dist.get_rank() == 0)
+        for path in folder / f"{name}.ckpt", folder / name / "hpc_ckpt_1.ckpt":
+            resumed = run(make_loader, path, model=quiet)
+            assert_close(weights_of(resumed), weights_of(whole))
+            assert resumed.total.compute() == whole.total.compute()
+
+
+def test_all_ranks_handle_a_signal_together(ranks, tmp_path):
+    ranks.run(resume_after_signals, tmp_path)
+
+
+class ShardedTowers(Validating, Sharded):
+    pass
+
+
+def resume_sharded(folder):
+    whole = None
+    for options in {"callbacks": [Saving(folder)]}, {"ckpt_path": folder / "step-0-3"}:
+        using = GatherModelParallel(3, 1, exact_train=True)
+        model = run(shuffling, model=ShardedTowers, using=using, val=None, max_epochs=1, **options)
+        whole = whole or model
+    assert joined_batches(model) == [joined_batches(whole)[0][3:]]
+    assert_close(weights_of(model), weights_of(whole))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="an older FSDP2 needs a GPU")
+def test_fsdp2(ranks, tmp_path):
+    ranks.run(resume_sharded, tmp_path)
 
 
 def resume_a_released_checkpoint():

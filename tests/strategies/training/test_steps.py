@@ -114,7 +114,9 @@ def state_rows():
         reference.kinds = ["fused"]
         return loss + reference.loss(ids, dense_loss)
 
-    loader = DataLoader(Stream(shares([4, 5, 1])[dist.get_rank()]), 3, collate_fn=collate)
+    loader = DataLoader(
+        Stream(cut(shares([4, 5, 1])[dist.get_rank()], 3)), None, collate_fn=collate
+    )
     warned = {}
     for how in "call", "log", "never":
         with sharding_warnings() as warned[how]:
@@ -129,6 +131,44 @@ def test_a_step_states_its_rows_or_is_warned(ranks):
     warned = ranks.run(state_rows)[0]
     assert warned["call"] == warned["log"] == []
     assert ["set_batch_size" in each for each in warned["never"]] == [True]
+
+
+class Listing(Towers):
+    def training_step(self, images, batch_idx):
+        return self.loss(torch.stack(images)[:, 0])
+
+
+def train_on_lists_of_images():
+    """Each image has 3 channels, which are not the batch's rows."""
+
+    def collate(ids):
+        return [torch.full((3,), each) for each in ids]
+
+    loader = DataLoader(Stream(shares([8, 5, 6])[dist.get_rank()]), 4, collate_fn=collate)
+    with sharding_warnings() as warned:
+        fit(Listing(), loader)
+    return warned
+
+
+def test_a_stream_whose_batches_do_not_show_its_batch_size_is_warned(ranks):
+    for (warning,) in ranks.run(train_on_lists_of_images):
+        assert "set_batch_size" in warning
+
+
+def train_with_gaps():
+    bad = [0, 10, 12, 14, 16]
+
+    def collate(ids):
+        return torch.tensor(ids) if set(bad).isdisjoint(ids) else None
+
+    own = [each for each in range(24) if each // 2 % 3 == dist.get_rank()]
+    for dataset, kinds in (range(24), ["mean", "fused"]), (Stream(own), KINDS):
+        fit(model := Towers(kinds), DataLoader(dataset, 2, collate_fn=collate))
+        assert_close(weights_of(model), plain_loop([without(bad)], Towers(kinds)))
+
+
+def test_a_batch_of_none_on_some_ranks_is_the_other_ranks_step(ranks):
+    ranks.run(train_with_gaps)
 
 
 @pytest.mark.parametrize(("rows", "kind"), [(-1, ValueError), (2.5, TypeError)])

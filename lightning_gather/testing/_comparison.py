@@ -51,7 +51,7 @@ def _compare(name: str, actual: Tensor, expected: Tensor, floor: float) -> Misma
     error, size = _size(actual - expected), _size(expected)
     if error <= (0 if is_exact else _TOLERANCE * size + floor):
         return None
-    ratio = _find_ratio(actual, expected) if size > floor else None
+    ratio = _find_ratio(actual, expected) if error > _TOLERANCE * size > 0 else None
     if len(expected) == 1:
         how = f"is {actual.item():.6g}, where one process has {expected.item():.6g}"
         return Mismatch(name, how + ("" if ratio is None else f" ({_say(ratio)} that)"), ratio)

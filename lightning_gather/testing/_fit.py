@@ -24,7 +24,7 @@ from lightning_gather.testing._randomness import SeededSamples, switch_off_dropo
 from lightning_gather.testing._run import run_on_ranks
 from lightning_gather.testing._trace import Difference, Report, Trace
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "max_epochs": 1,
     "num_sanity_val_steps": 0,
     "logger": False,

@@ -99,7 +99,7 @@ FAULTS = {
         "In step 0, the gradient of 'net.0.weight' on 3 ranks is 1/3 of one process's gradient.\n"
         "Likely cause: a gather whose backward pass drops",
     ),
-    "an offset that only the last batch shows": (
+    "an offset of rank * n": (
         lambda: Model(lambda y, x: contrastive(y, lambda rows: dist.get_rank() * rows)),
         7,
         r"In step 0, .* by [\d.]+%.\nCause: .* local_slice",

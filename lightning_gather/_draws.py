@@ -129,7 +129,7 @@ class EpochDraws:
 
 def set_epoch_within(batch_sampler: Any, epoch: int) -> None:
     """Tell a batch sampler and its sampler, if they want to know."""
-    inner = getattr(batch_sampler, "sampler", None)
+    inner: Any = getattr(batch_sampler, "sampler", None)
     for sampler in {id(each): each for each in (batch_sampler, inner)}.values():
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)

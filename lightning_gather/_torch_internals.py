@@ -1,8 +1,9 @@
-"""The private names of torch that the collectives use, each under a test."""
+"""The private names of torch that the package uses, each under a test."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -33,6 +34,33 @@ def is_sharded(module: torch.nn.Module) -> bool:
     """Whether FSDP or FSDP2 gathers its parameters. By name, as importing FSDP takes a second."""
     names = (cls.__name__ for cls in type(module).__mro__)
     return not {"FSDPModule", "FullyShardedDataParallel"}.isdisjoint(names)
+
+
+@contextlib.contextmanager
+def marked_as_replicated(module: torch.nn.Module) -> Iterator[None]:
+    """FSDP and FSDP2 both skip a module with the mark of torch's composable ``replicate``.
+
+    Their public options for this belong to calls that the user makes in ``configure_model``.
+    """
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    vars(module)[REGISTRY_KEY] = {"replicate": RegistryItem()}
+    try:
+        yield
+    finally:
+        vars(module).pop(REGISTRY_KEY, None)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from ``torch.compile(module)``. This loads the compiler."""
+    from torch._dynamo import OptimizedModule
+
+    return isinstance(module, OptimizedModule)
+
+
+def count_writes(tensor: torch.Tensor) -> int:
+    """Unlike a comparison of values, this finds a change without a wait for the device."""
+    return tensor._version
 
 
 def process_groups() -> list[ProcessGroup]:

@@ -82,7 +82,7 @@ def dist_gather_nograd(x: Tensor) -> Tensor:
 
 
 def varsize_gather_nograd(x: Tensor) -> Tensor:
-    """The same as :func:`dist_gather_nograd`, since every gather here takes uneven ranks."""
+    """The same as ``dist_gather_nograd``, since every gather here takes uneven ranks."""
     return dist_gather_nograd(x)
 
 
@@ -118,7 +118,7 @@ def gather_tensors(input_array: ArrayLike) -> list[NDArray[Any]]:
 def gather_tensors_batch(
     input_array: ArrayLike, part_size: int = 100, ret_rank: int = -1
 ) -> list[NDArray[Any]] | None:
-    """As :func:`gather_tensors`, with about ``part_size`` rows of each rank under way at a time.
+    """As ``gather_tensors``, with about ``part_size`` rows of each rank under way at a time.
 
     With a ``ret_rank`` of 0 or more, the other ranks get None.
     """

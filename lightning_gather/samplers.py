@@ -21,12 +21,12 @@ class GlobalBatchSampler(Sampler[list[Any]]):
 
     Every rank must iterate it. The batches are drawn once an epoch, with the global generators
     seeded from ``seed_everything``'s seed and the epoch. If the ranks' draws differ even so, all
-    take the first rank's. Lightning calls :meth:`set_epoch`; in a loop of your own, you do.
+    take the first rank's. Lightning calls ``set_epoch``; in a loop of your own, you do.
 
     Args:
         batch_sampler: Any iterable of lists of indices into the whole dataset.
 
-    Example:
+    Examples:
         >>> from torch.utils.data import DataLoader
         >>> batches = GlobalBatchSampler([[4, 0, 2], [1, 3]])
         >>> list(DataLoader(range(5), batch_sampler=batches))

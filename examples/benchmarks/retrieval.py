@@ -93,7 +93,9 @@ def run(args):
         times = [statistics.median(seconds for _, seconds, _ in each) for each in by_step]
         for name, seconds, each in zip(steps, times, by_step, strict=True):
             growth = max(growth for *_, growth in each)
-            harness.print_row([name, f"{seconds:.2f}", f"{times[0] / seconds:.2f}", f"{growth:.0f}"])
+            harness.print_row(
+                [name, f"{seconds:.2f}", f"{times[0] / seconds:.2f}", f"{growth:.0f}"]
+            )
 
 
 def parse(argv=None):

@@ -162,10 +162,10 @@ def _run(messages: list[dist.P2POp]) -> None:
         work.wait()
 
 
-def _renamed(name: str, older_name: str) -> Callable[..., object]:
+def _renamed(name: str, older_name: str) -> Callable[..., Any]:
     """torch 2.13 renamed two collectives, and warns on their older names."""
 
-    def call(*args: Any, **kwargs: Any) -> object:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return (getattr(dist, name, None) or getattr(dist, older_name))(*args, **kwargs)
 
     return call

@@ -169,7 +169,8 @@ def _connect(
 def _current_device(device_type: str) -> torch.device:
     """With its index, or no tensor would count as being on it already."""
     module = torch.get_device_module(device_type)
-    return torch.device(device_type, module.current_device() if module.is_available() else None)
+    index: Any = module.current_device() if module.is_available() else None
+    return torch.device(device_type, index)
 
 
 def _world() -> ProcessGroup | None:

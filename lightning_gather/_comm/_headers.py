@@ -1,8 +1,8 @@
 """The bytes of the fixed-size header that begins every call.
 
 A header is a prefix, then the body, then zeros. The body is a message (the call's name and the
-rank's metadata), followed by the rank's payload if that fits too. A message that is a little too long
-is compressed. One that still does not fit is left out, and follows in an exchange of its own.
+rank's metadata), followed by the rank's payload if that fits too. A message that is a little too
+long is compressed. One that still does not fit is left out, and follows in an exchange of its own.
 """
 
 import struct

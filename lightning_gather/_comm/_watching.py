@@ -90,7 +90,7 @@ class reported:
 
 @functools.cache
 def _kernels() -> dict[str, Callable[..., Any]]:
-    kernels = {}
+    kernels: dict[str, Callable[..., Any]] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         if namespace == "c10d" and "." not in name:

@@ -17,13 +17,13 @@ uses(*(f"_signal_connector.{name}" for name in _HANDLERS.values()))
 @contextlib.contextmanager
 def signals_intercepted(
     trainer: Trainer, intercept: Callable[[str, int], bool]
-) -> Iterator[dict[str, Callable[[int, None], None]]]:
+) -> Iterator[dict[str, Callable[..., None]]]:
     """Lightning handles a signal unless ``intercept(kind, number)``. Yields its handlers by kind.
 
     Enter this before the Trainer registers them.
     """
     connector = trainer._signal_connector
-    handlers = {kind: getattr(connector, name) for kind, name in _HANDLERS.items()}
+    handlers: dict[str, Any] = {kind: getattr(connector, name) for kind, name in _HANDLERS.items()}
 
     def receive(kind: str, number: int, frame: Any) -> None:
         if not intercept(kind, number):

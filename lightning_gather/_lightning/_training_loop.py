@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from lightning.pytorch import Trainer
 
@@ -41,7 +41,7 @@ class TrainingLoop:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._loop: Any = trainer.fit_loop
+        self._loop = cast(Any, trainer.fit_loop)
         self._combined, self._fetcher = self._loop._combined_loader, self._loop._data_fetcher
         require(self._combined, "_mode", "limits")
         require(self._fetcher, "done", "fetched", "length")

@@ -16,9 +16,9 @@ _SHORTEST = 1e-15  # for a shorter row, the bound on the error would not cover u
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether it is a CPU with instructions for bfloat16 products. An older torch cannot tell."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     is_fast = features.get("avx512_bf16", False) and torch.backends.mkldnn.enabled
-    return device.type == "cpu" and is_fast
+    return device.type == "cpu" and bool(is_fast)
 
 
 class TileScorer:

@@ -70,7 +70,8 @@ class TritonKernels:
         if self._teacher:
             self._teacher.add_sums(tile.of_reference())
             tile = tile._replace(reference=None)
-        arguments, merges = {}, []
+        arguments: dict[str, Tensor | None] = {}
+        merges = []
         for (side, softmax), blocks in zip(_sides(self.matrix, tile), _grid(tile), strict=False):
             parts = softmax.sums.new_empty(blocks, *softmax.sums.shape)
             arguments |= {f"{side}_sums": parts, f"{side}_to_beat": softmax.to_beat}

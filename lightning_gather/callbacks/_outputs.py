@@ -17,7 +17,7 @@ class GatherOutputs(CollectingCallback[MemoryCollector]):
     """Gathers what the steps return: once per sample, in one process's order, on the CPU.
 
     It works with any strategy and an unchanged dataset. A value with no rows, such as a loss, is
-    kept once per batch. Read the outputs with :meth:`result`, or give your LightningModule the hook
+    kept once per batch. Read the outputs with ``result``, or give your LightningModule the hook
     ``on_outputs_gathered(self, outputs, stage, dataloader_idx)``. The hook runs on every rank at
     the end of the epoch, in the sanity check too, and may log wherever Lightning allows it.
 

@@ -10,7 +10,8 @@ from lightning_gather.collectives._reductions import all_reduce, global_mean, lo
 
 keep_importable(
     f"{__name__}._errors",
-    **{cls.__name__: cls for cls in (GatherMismatchError, *_errors.PEER_ERRORS.values())},
+    GatherMismatchError=GatherMismatchError,
+    **{cls.__name__: cls for cls in _errors.PEER_ERRORS.values()},
 )
 
 __all__ = [

@@ -17,7 +17,7 @@ class TensorBucket:
     Args:
         size: How many elements fill the bucket.
 
-    Example:
+    Examples:
         >>> bucket, whole = TensorBucket(1024), torch.zeros(2, 2)
         >>> bucket.add_to_bucket(torch.arange(5.0), write_back_tensor=whole)
         >>> bucket.all_gather()
@@ -44,7 +44,7 @@ class TensorBucket:
     def add_to_bucket(
         self, tensor: Tensor, allow_oversize: bool = False, write_back_tensor: Tensor | None = None
     ) -> None:
-        """Add a shard, which :meth:`all_gather` writes to ``write_back_tensor`` or else to itself.
+        """Add a shard, which ``all_gather`` writes to ``write_back_tensor`` or else to itself.
 
         Raises:
             RuntimeError: If it does not fit, unless ``allow_oversize`` is set.

@@ -52,7 +52,7 @@ def all_gather(
         GatherMismatchError: On every rank, if ranks disagree on a shape, a dtype, a key or an
             option, or if only some of them fail.
 
-    Example:
+    Examples:
         >>> import torch
         >>> all_gather({"id": torch.tensor([4, 7]), "name": ["four", "seven"], "loss": 0.5})
         {'id': tensor([4, 7]), 'name': ['four', 'seven'], 'loss': tensor([0.5000], dtype=torch.float64)}
@@ -76,11 +76,11 @@ def gather(
     allow_pickle: bool = False,
     pad_value: float | None = None,
 ) -> Any:
-    """As :func:`all_gather`, but only the global rank ``dst`` holds the result, detached.
+    """As ``all_gather``, but only the global rank ``dst`` holds the result, detached.
 
     Every rank of the group must call this. The others get ``None``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> gather(torch.tensor([1, 2]))
         tensor([1, 2])
@@ -102,7 +102,7 @@ class GatherLayer:
 
         Every rank of the group must call this, and run its backward pass.
 
-        Example:
+        Examples:
             >>> import torch
             >>> GatherLayer.apply(torch.ones(2))
             (tensor([1., 1.]),)

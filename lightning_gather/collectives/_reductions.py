@@ -21,17 +21,17 @@ def all_reduce(
     Every rank of the group must call this. One that has nothing to add may pass ``None``, for the
     whole or for any entry. ``data`` is not changed, and all ranks get the same bits.
 
-    The sum is differentiable under the rule of :func:`all_gather`: its backward pass sums over
+    The sum is differentiable under the rule of ``all_gather``: its backward pass sums over
     ranks, and every rank must run it. The minimum and the maximum are detached.
 
     Args:
         data: Tensors, numpy arrays and numbers, of one shape on all ranks, nested in any way that
-            :func:`all_gather` takes. A number comes back as a 0-dim tensor. Sums run in at least
+            ``all_gather`` takes. A number comes back as a 0-dim tensor. Sums run in at least
             float32, and those of integers and booleans are int64.
         op: ``"sum"``, ``"min"`` or ``"max"``. A NaN on any rank gives NaN.
         group: The ranks that take part. By default the strategy's, or else the world.
 
-    Example:
+    Examples:
         >>> import torch
         >>> all_reduce({"counts": torch.tensor([2, 0, 1]), "samples": 3})
         {'counts': tensor([2, 0, 1]), 'samples': tensor(3)}
@@ -63,7 +63,7 @@ def global_mean(
         dim: ``None`` for the mean of all elements, whatever each rank's shape. 0 for the mean row.
         group: The ranks that take part. By default the strategy's, or else the world.
 
-    Example:
+    Examples:
         >>> import torch
         >>> global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
         tensor([2., 4.])
@@ -91,7 +91,7 @@ def local_slice(rows: int | Tensor, *, group: ProcessGroup | None = None) -> sli
         rows: This rank's number of rows, or the tensor (or list) that holds them.
         group: The ranks that take part. By default the strategy's, or else the world.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_gather import all_gather
         >>> keys = torch.randn(3, 8)

@@ -33,7 +33,7 @@ def distillation_loss(
 ) -> Tensor:
     """The mean cross-entropy of the student's softmax against the teacher's, over all ranks' pairs.
 
-    The other arguments, the result and the gradient rule are those of :func:`clip_loss`. Every rank
+    The other arguments, the result and the gradient rule are those of ``clip_loss``. Every rank
     must call this.
 
     Args:
@@ -42,7 +42,7 @@ def distillation_loss(
         teacher_logit_scale: 1 / the teacher's temperature. It gets no gradient either.
         both_directions: Take the mean of ``a`` over all ``b`` and the reverse, or the first alone.
 
-    Example:
+    Examples:
         >>> import torch
         >>> student, teacher = torch.eye(4), torch.eye(4, 6)
         >>> distillation_loss(student, student, 2.0, teacher, teacher, 100.0)

@@ -65,7 +65,7 @@ def clip_loss(
     Returns:
         A scalar in float32, or in float64 for such inputs.
 
-    Example:
+    Examples:
         >>> clip_loss(torch.eye(4), torch.eye(4), logit_scale=2.0)
         tensor(0.3408)
     """
@@ -100,9 +100,9 @@ def siglip_loss(
     """SigLIP's loss: a binary cross-entropy for each pair, summed, over the number of all rows.
 
     ``logit_bias`` is added to every logit, and is the same on every rank. The other arguments, the
-    result and the gradient rule are those of :func:`clip_loss`. Every rank must call this.
+    result and the gradient rule are those of ``clip_loss``. Every rank must call this.
 
-    Example:
+    Examples:
         >>> siglip_loss(torch.eye(4), torch.eye(4), logit_scale=10.0, logit_bias=-10.0)
         tensor(0.6933)
     """
@@ -129,9 +129,9 @@ def nt_xent_loss(
     """SimCLR's loss: each view must pick its sample's other view among the views of all ranks.
 
     ``view1`` and ``view2`` are ``(n, d)``. The other arguments, the result and the gradient rule
-    are those of :func:`clip_loss`. Every rank must call this.
+    are those of ``clip_loss``. Every rank must call this.
 
-    Example:
+    Examples:
         >>> nt_xent_loss(torch.eye(4), torch.eye(4), logit_scale=2.0)
         tensor(0.5944)
     """
@@ -168,13 +168,13 @@ def supcon_loss(
     """The supervised contrastive loss: a row's positives are all ranks' others with its label.
 
     It is the mean over the rows that have a positive, and 0 if none has. The other arguments, the
-    result and the gradient rule are those of :func:`clip_loss`. Every rank must call this.
+    result and the gradient rule are those of ``clip_loss``. Every rank must call this.
 
     Args:
         features: ``(n, d)``, or ``(n, views, d)`` for several views of each sample.
         labels: ``(n,)`` integers.
 
-    Example:
+    Examples:
         >>> supcon_loss(torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 0, 1]), logit_scale=2.0)
         tensor(0.2395)
     """

@@ -50,7 +50,7 @@ def info_nce_loss(
 ) -> Any:
     """The mean cross-entropy of each query over the documents and hard negatives of all ranks.
 
-    The other arguments, the result and the gradient rule are those of :func:`clip_loss`. Every rank
+    The other arguments, the result and the gradient rule are those of ``clip_loss``. Every rank
     must call this.
 
     Args:
@@ -75,7 +75,7 @@ def info_nce_loss(
         return_stats: Return ``(loss, stats)``. ``stats["accuracy"]`` is the share of all ranks'
             pairs whose positive beats every negative that they see.
 
-    Example:
+    Examples:
         >>> import torch
         >>> info_nce_loss(torch.eye(4), torch.eye(4), 2.0, negatives=torch.ones(1, 4))
         tensor(0.5732)

@@ -22,7 +22,7 @@ from lightning_gather.losses._temperature import TemperatureLoss
 
 
 class CLIPLoss(TemperatureLoss):
-    """:func:`clip_loss` with a temperature of its own.
+    """``clip_loss`` with a temperature of its own.
 
     Make it an attribute of your LightningModule, so that the optimiser and checkpoints find the
     temperature.
@@ -31,9 +31,9 @@ class CLIPLoss(TemperatureLoss):
         temperature: The starting value.
         learn_temperature: Whether ``log_scale`` is a parameter or a buffer.
         max_logit_scale: The bound on a learned 1 / temperature, or None for no bound.
-        label_smoothing, normalize, group, impl, return_stats: As for :func:`clip_loss`.
+        label_smoothing, normalize, group, impl, return_stats: As for ``clip_loss``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> loss = CLIPLoss(temperature=0.5)
         >>> loss(torch.eye(4), torch.eye(4)).item()  # doctest: +ELLIPSIS
@@ -75,10 +75,10 @@ class CLIPLoss(TemperatureLoss):
 
 
 class SigLIPLoss(TemperatureLoss):
-    """:func:`siglip_loss` with a temperature and a bias of its own.
+    """``siglip_loss`` with a temperature and a bias of its own.
 
     ``bias`` is the starting value of ``logit_bias``, which is learned if the temperature is. The
-    other arguments are those of :class:`CLIPLoss`.
+    other arguments are those of ``CLIPLoss``.
     """
 
     logit_bias: Tensor
@@ -105,7 +105,7 @@ class SigLIPLoss(TemperatureLoss):
 
 
 class InfoNCELoss(TemperatureLoss):
-    """:func:`info_nce_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments.
+    """``info_nce_loss`` with a temperature of its own, and ``CLIPLoss``'s arguments.
 
     The function's settings go to the constructor, and its tensors to the call.
     """
@@ -177,7 +177,7 @@ class InfoNCELoss(TemperatureLoss):
 
 
 class NTXentLoss(TemperatureLoss):
-    """:func:`nt_xent_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+    """``nt_xent_loss`` with a temperature of its own, and ``CLIPLoss``'s arguments."""
 
     def __init__(
         self,
@@ -197,7 +197,7 @@ class NTXentLoss(TemperatureLoss):
 
 
 class SupConLoss(TemperatureLoss):
-    """:func:`supcon_loss` with a temperature of its own, and :class:`CLIPLoss`'s arguments."""
+    """``supcon_loss`` with a temperature of its own, and ``CLIPLoss``'s arguments."""
 
     def __init__(
         self,

@@ -39,11 +39,12 @@ def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tup
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     outside = trainer, trainer.strategy, *trainer.loggers, *callbacks, *holders
     seen = {id(each) for each in outside}
-    waiting = collections.deque(((type(each).__name__,), each) for each in holders)
+    waiting = collections.deque[tuple[Path, Any]](((type(x).__name__,), x) for x in holders)
     while waiting:
         start, holder = waiting.popleft()
         for name, value in _attributes(holder):
-            path, kind = (*start, name), type(value)
+            path = (*start, name)
+            kind: type = type(value)
             yield path, value
             if not _is_leaf(kind) and id(value) not in seen:
                 seen.add(id(value))
@@ -63,7 +64,8 @@ def _search(
         taken = list(itertools.islice(items, _ITEMS_PER_TURN))
         patience -= len(taken)
         for key, item in taken:
-            kind, path = type(item), (*parent, key)
+            path = (*parent, key)
+            kind: type = type(item)
             yield path, item
             if issubclass(kind, Module):  # a metric is one too
                 patience = _PATIENCE
@@ -90,7 +92,7 @@ def _is_leaf(kind: type) -> bool:
 
 def _attributes(owner: object) -> list[tuple[str, Any]]:
     """Without running any code of the owner's class."""
-    kind = type(owner)
+    kind: type = type(owner)
     own = dict(object.__getattribute__(owner, "__dict__")) if kind.__dictoffset__ else {}
     for slot in _slots(kind):
         try:

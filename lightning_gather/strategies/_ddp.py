@@ -6,11 +6,11 @@ from lightning_gather.strategies._mixin import GatherStrategyMixin
 
 
 class GatherDDPStrategy(GatherStrategyMixin, DDPStrategy):  # type: ignore[misc]
-    """``DDPStrategy`` with :class:`GatherStrategyMixin`. It takes the arguments of both.
+    """``DDPStrategy`` with ``GatherStrategyMixin``. It takes the arguments of both.
 
     Importing it also registers the name ``"ddp_gather"``.
 
-    Example:
+    Examples:
         >>> from lightning import Trainer
         >>> trainer = Trainer(accelerator="cpu", devices=2, strategy=GatherDDPStrategy())
     """

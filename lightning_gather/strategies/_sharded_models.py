@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lightning_gather._comm import CommContext, get_context
-from lightning_gather._torch_internals import is_sharded
+from lightning_gather._torch_internals import is_sharded, marked_as_replicated
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Host
@@ -81,23 +81,8 @@ class ShardedModelMixin(_Host):
             and not any(map(is_sharded, module.modules()))
         ]
         for module in modules:
-            self._installed.enter_context(_marked_as_replicated(module))
+            self._installed.enter_context(marked_as_replicated(module))
         return modules
-
-
-@contextlib.contextmanager
-def _marked_as_replicated(module: nn.Module) -> Iterator[None]:
-    """FSDP and FSDP2 both skip a module with the mark of torch's composable ``replicate``.
-
-    Their public options for this belong to calls that the user makes in ``configure_model``.
-    """
-    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
-
-    vars(module)[REGISTRY_KEY] = {"replicate": RegistryItem()}
-    try:
-        yield
-    finally:
-        vars(module).pop(REGISTRY_KEY, None)
 
 
 def _average(comm: CommContext, gradient: Tensor) -> Tensor:

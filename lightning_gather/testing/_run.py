@@ -35,7 +35,7 @@ def run_on_ranks(
             cause. Errors that only follow from it on other ranks are left out.
         TimeoutError: If ranks hang. It shows where each of them stands.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_gather import all_gather
         >>> def gather_uneven_rows():

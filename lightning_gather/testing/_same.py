@@ -49,7 +49,7 @@ def assert_same_on_ranks(
     Raises:
         AssertionError: With the step, the first tensor that differs, and the likely cause.
 
-    Example:
+    Examples:
         >>> import lightning as L, torch
         >>> class Regression(L.LightningModule):
         ...     def __init__(self):

@@ -6,16 +6,6 @@ import torch.distributed as dist
 
 from tests.accelerator.pool import DevicePool, own_device
 
-PENDING = (
-    "sharded_model_trains",
-)
-
-
-@pytest.fixture(autouse=True)
-def _pending(request):
-    if any(part in request.node.name for part in PENDING):
-        request.applymarker(pytest.mark.xfail(reason="the source has yet to be mended"))
-
 
 @pytest.fixture(params=["simulated", pytest.param("gpus", marks=pytest.mark.gpu)])
 def devices(request, record_property):

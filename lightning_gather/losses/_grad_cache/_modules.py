@@ -37,13 +37,6 @@ def communicates(module: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False))
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether it came from ``torch.compile(module)``, which warns of any global hook."""
-    from torch._dynamo import OptimizedModule  # `checkpoint` loads the compiler in any case
-
-    return isinstance(module, OptimizedModule)
-
-
 def _search(value: Any, depth: int) -> list[nn.Module]:
     if isinstance(value, nn.Module):
         return list(value.modules())

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_gather.losses._grad_cache._modules import before_each_module, is_compiled
+from lightning_gather._torch_internals import is_compiled
+from lightning_gather.losses._grad_cache._modules import before_each_module
 from lightning_gather.losses._grad_cache._state import BufferCopies, ChunkState, accelerators_in_use
 
 Encode = Callable[[Sequence[Tensor]], Any]
@@ -42,7 +43,7 @@ class _ChunkRunner:
         self._encode, self.accelerators = encode, accelerators
         self.modules = dict.fromkeys(modules)  # an ordered set
         self.buffers = BufferCopies()
-        self._may_hook = not any(map(is_compiled, modules))
+        self._may_hook = not any(map(is_compiled, modules))  # which warn of any global hook
         # A checkpoint restores autocast only for the device type of its arguments.
         self._markers = [torch.empty(0, device=device) for device in accelerators]
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from lightning_gather._torch_internals import count_writes
+
 _BufferName = tuple[nn.Module, str]
 _CPU = torch.device("cpu")
 
@@ -48,7 +50,7 @@ class BufferCopies:
         for name, buffer in module.named_buffers(recurse=False):
             is_skipped = nn.parameter.is_lazy(buffer) or buffer.is_inference()
             if not is_skipped and (module, name) not in self._copies:
-                self._copies[module, name] = buffer, _count_writes(buffer), buffer.detach().clone()
+                self._copies[module, name] = buffer, count_writes(buffer), buffer.detach().clone()
 
     def take_changed(self) -> dict[_BufferName, Tensor]:
         """Remove and return the former values of the buffers that have changed."""
@@ -58,7 +60,7 @@ class BufferCopies:
             # The normalisation kernels write their statistics without counting it.
             if (module.training and getattr(module, "track_running_stats", False))
             or getattr(module, name) is not buffer
-            or _count_writes(buffer) != writes
+            or count_writes(buffer) != writes
         ]
         return {name: self._copies.pop(name)[2] for name in changed}
 
@@ -89,8 +91,3 @@ def _set_rng_state(device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _count_writes(tensor: Tensor) -> int:
-    """Unlike a comparison of values, this finds a change without a wait for the device."""
-    return tensor._version

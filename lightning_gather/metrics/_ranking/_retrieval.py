@@ -244,7 +244,7 @@ def _later_states(states: dict[str, Any], prefix: str) -> dict[str, list[Tensor]
         return {}
     counts = states[f"{prefix}relevant_counts"]
     grades = [each.new_ones(int(each.sum()), dtype=torch.float32) for each in counts]
-    later = grades, [], list(map(torch.zeros_like, counts))
+    later: list[list[Tensor]] = [grades, [], list(map(torch.zeros_like, counts))]
     return {prefix + name: items for name, items in zip(_LATER_STATES, later, strict=True)}
 
 

@@ -62,7 +62,7 @@ class ExactEvaluation:
         self._synchronizer = synchronizer
 
     def announce(self, call: str) -> None:
-        """See :meth:`StepSynchronizer.announce`."""
+        """See ``StepSynchronizer.announce``."""
         if self._synchronizer is not None:
             self._synchronizer.announce(call)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
+from lightning_gather._torch_internals import count_writes
 from lightning_gather.strategies._attributes import CONTAINERS, Path, walk_attributes
 
 _MOST_COMPARED = 2**16  # elements; a larger array is taken for data
@@ -26,7 +27,7 @@ class StateSummary:
         self._filled: set[Path] = set()  # where a tensor or a metric is
         layers: dict[Path, set[str]] = {}  # each submodule's buffers
         for path, value in walk_attributes(trainer, _users_objects(trainer)):
-            kind = type(value)
+            kind: type = type(value)
             is_plain = path[:-1] in layers and path[-1] not in layers[path[:-1]]
             if is_plain and (value is None or issubclass(kind, Tensor)):
                 continue  # a layer's cache
@@ -44,7 +45,7 @@ class StateSummary:
                 self._values[path] = value.shape, is_small and zlib.crc32(value.tobytes())
             elif issubclass(kind, CONTAINERS):
                 self._values[path] = len(value)
-            elif issubclass(kind, numbers.Real) and kind is not bool:
+            elif issubclass(kind, numbers.Real) and not isinstance(value, bool):
                 self._values[path] = value if value == value else "nan"
 
     def changes_since(self, earlier: "StateSummary") -> list[str]:
@@ -69,7 +70,7 @@ class StateSummary:
         self._filled.add(path)
         self._tensors[path] = tensor
         if not tensor.is_inference():
-            self._values[path] = id(tensor), tensor._version
+            self._values[path] = id(tensor), count_writes(tensor)
             return
         self._values[path] = (id(tensor),)  # it has no version, so its content must tell
         if tensor.numel() <= _MOST_COMPARED and tensor.layout == torch.strided:

@@ -73,7 +73,7 @@ class EpochValues:
             if earliest[0] == own_place[0]:
                 for key in reports:
                     del self.unsent_keys[key]
-            heard = [
+            heard: list[dict[str, Any]] = [
                 each if at[0] == earliest[0] else {}
                 for at, each in zip(places, by_rank, strict=True)
             ]
@@ -117,8 +117,8 @@ class EpochValues:
 
     def _take_in(self, by_rank: list[dict[str, Any]], index: int | None) -> None:
         changed = {}
-        for rank, reports in enumerate(by_rank):
-            for key, (options, *rest) in reports.items():
+        for rank, sent in enumerate(by_rank):
+            for key, (options, *rest) in sent.items():
                 changed[key] = self._reports.setdefault(key, {})
                 changed[key][rank] = _Report(LogOptions(*options), *rest)
         values, metrics = {}, {}

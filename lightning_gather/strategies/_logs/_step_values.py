@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ def sync_step_value(
         flat = flat * factors[comm.rank]
     else:
         flat = torch.full_like(flat, _NEUTRAL[reduction])
-    op = "min" if reduction == "min" else "max" if reduction == "max" else "sum"
+    op: Any = "min" if reduction == "min" else "max" if reduction == "max" else "sum"
     return comm.all_reduce(flat, op)[0].to(value.device)
 
 

@@ -83,8 +83,8 @@ def restore_generators(states: dict[str, Any] | None, device: torch.device) -> N
     if states is None:
         return
     random.setstate(states["python"])
-    name, keys, *rest = states["numpy"]
-    np.random.set_state((name, np.array(keys, np.uint32), *rest))
+    name, keys, position, has_gauss, gauss = states["numpy"]
+    np.random.set_state((name, np.array(keys, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(states["cpu"].cpu())
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type].cpu(), device)

@@ -77,12 +77,12 @@ class TrainingMixin(_Host):
         if module is None or module.trainer.state.fn != "fit":
             yield
             return
-        self._training = Training(module.trainer, get_context(), self.exact_train, warn)
+        training = self._training = Training(module.trainer, get_context(), self.exact_train, warn)
         try:
-            with self._training.installed():
+            with training.installed():
                 yield
         finally:
-            self._training, self._training_progress = None, self._training.progress
+            self._training, self._training_progress = None, training.progress
 
     def _is_interrupted(self) -> bool:
         """After an exception a rank may be alone, and its checkpoint must still be written."""
@@ -92,5 +92,7 @@ class TrainingMixin(_Host):
 
     def _among_data_parallel_ranks(self) -> contextlib.AbstractContextManager[Any]:
         """A checkpoint may be saved after the teardown, which forgets them."""
-        mesh = getattr(self, "_device_mesh", None)
+        mesh = None
+        with contextlib.suppress(RuntimeError):  # before the first setup
+            mesh = getattr(self, "device_mesh", None)
         return use_context(get_context(None if mesh is None else mesh["data_parallel"].get_group()))

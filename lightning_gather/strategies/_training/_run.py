@@ -82,7 +82,7 @@ class Training:
         if resume is None or resume.position.resumes_within:
             return
         self.resume, loop = None, TrainingLoop(self._trainer)
-        if not self._trainer.reload_dataloaders_every_n_epochs:
+        if not self._trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             restore_dataset_epochs(loop, resume)
             restore_draws(loop, resume)
             if resume.snapshot is not None:

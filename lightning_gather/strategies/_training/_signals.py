@@ -5,7 +5,7 @@ in the exchange that each step has anyway, which then replaces Lightning's own b
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -18,7 +18,7 @@ class SharedSignals:
     def __init__(self, trainer: Trainer, comm: CommContext) -> None:
         self.all_ranks_stop = False  # after this step, since one of them got SIGTERM
         self._trainer, self._comm = trainer, comm
-        self._handlers: dict[str, Callable[[int, None], None]] = {}
+        self._handlers: dict[str, Any] = {}
         self._is_deferring = False
         self._received: dict[str, int] = {}  # by this rank, and not handled yet
         self._agreed: dict[str, int] = {}

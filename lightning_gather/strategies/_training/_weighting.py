@@ -88,7 +88,8 @@ class ExactSteps:
 
     def _automatic_step(self, step: Callable[..., Any], *args: Any) -> Any:
         state = current_step()
-        state.gathered = gathered = []
+        gathered: list[Tensor] = []
+        state.gathered = gathered
         spare = _copy_arguments(args) if self._steps_communicate else None
         calls_before = self._count_collectives()
         with self._counter.watching(args[0]):

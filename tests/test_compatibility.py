@@ -21,7 +21,7 @@ from tests.trainers import make_trainer
 
 RELEASED = pathlib.Path(__file__).parent / "released"
 PARTS = ["", ".callbacks", ".compat", ".losses", ".metrics", ".samplers", ".strategies", ".testing"]
-ALWAYS_PINNED = ("__init__", "forward", "update", "plot", "in_stand_in_step")
+ALWAYS_PINNED = ("__init__", "forward", "update", "plot", "in_stand_in_step", "set_batch_size")
 
 
 def public_interface():

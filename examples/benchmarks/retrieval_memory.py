@@ -14,6 +14,7 @@ from lightning_gather.metrics import EmbeddingRetrieval
 
 def run(args):
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
     metric, own = EmbeddingRetrieval(), torch.arange(args.documents).tensor_split(ranks)[rank]
     for ids in own.split(1000):
         metric.update(documents=torch.rand(len(ids), args.width) - 0.5, document_ids=ids)

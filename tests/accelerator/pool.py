@@ -149,6 +149,7 @@ def _take_gpu(rank):
 def _run_in(setup, task, args, kwargs):
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autograd.set_multithreading_enabled(True))  # as in a new process
         if setup == "side":
             stack.enter_context(_side_group())
         stack.enter_context(simulator.with_traits(**_LIKE_MPS if setup == "mps" else {}))

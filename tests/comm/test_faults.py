@@ -60,29 +60,30 @@ def test_a_rank_that_never_arrives(ranks, one_step_ranks):
         assert message.startswith("gather: the exchange with the other ranks failed.")
 
 
-def damage(frame, used, generator):
+def damage(header, used, generator):
     """Change at least one of the first ``used`` bytes."""
-    damaged, start = bytearray(frame), generator.randrange(used)
+    damaged, start = bytearray(header), generator.randrange(used)
     noise = generator.choice([b"\xff" * 8, bytes(8), generator.randbytes(generator.randint(1, 64))])
     damaged[start : start + len(noise)] = noise
-    damaged[start] = frame[start] ^ generator.randint(1, 255)
-    return damaged[: len(frame)]
+    damaged[start] = header[start] ^ generator.randint(1, 255)
+    return damaged[: len(header)]
 
 
-def read(frame):
-    decoded = _headers.decode_header(memoryview(frame))
-    assert decoded.body is not None, "the rank would allocate for a note that never comes"
+def read(header):
+    decoded = _headers.decode_header(memoryview(header))
+    assert decoded.body is not None, "the rank would allocate for a message that never comes"
     return decoded.split()
 
 
-def test_the_decoder_refuses_every_damaged_frame():
+def test_the_decoder_refuses_every_damaged_header():
     generator = random.Random(0)
     for _ in range(5000):
-        note, payload = (generator.randbytes(generator.randrange(200)) for _ in range(2))
-        frame = _headers.encode_header(generator.getrandbits(40), note, payload, 512)
-        assert read(frame) == (note, payload)
-        used = 512 - _headers.room_for_payload(note, 512) + len(payload)
-        for bad in (damage(frame, used, generator), generator.randbytes(512), frame[:20]):
+        message = generator.randbytes(generator.randrange(100)).hex().encode()  # a message is text
+        payload = generator.randbytes(generator.randrange(200))
+        header = _headers.encode_header(generator.getrandbits(40), message, payload, 512)
+        assert read(header) == (message, payload)
+        used = 512 - _headers.room_for_payload(message, 512) + len(payload)
+        for bad in (damage(header, used, generator), generator.randbytes(512), header[:20]):
             with pytest.raises(ValueError, match=r"damaged|does not begin"):
                 read(bad)
 

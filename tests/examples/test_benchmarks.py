@@ -18,6 +18,7 @@ TINY = {
     "recipes": "--size 64x8 --memory-size 64x8 --seconds 0",
     "retrieval": "--cases 20,100,8,3 --rounds 1",
     "retrieval_memory": "--documents 100 --queries 10 --width 8",
+    "training_steps": "--steps 2 --step-ms 0",
 }
 
 

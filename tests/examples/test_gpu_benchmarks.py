@@ -36,7 +36,8 @@ def check_the_baselines():
     ):
         numbers = a.new_tensor(numbers)
         values = ours(a, b, *numbers), theirs(F.normalize(a), F.normalize(b), *numbers)
-        assert_close(*((value, *torch.autograd.grad(value, (a, b))) for value in values))
+        results = ((value.double(), *torch.autograd.grad(value, (a, b))) for value in values)
+        assert_close(*results, 1e-6)  # open_clip sums SigLIP's terms in float32
 
 
 def test_the_dense_baselines_equal_open_clips_losses(ranks):

@@ -37,7 +37,7 @@ def test_float32_is_as_accurate_as_dense_float32(loss):
         exact = densely(case.to(torch.float64))
         bars = relative_errors(densely(case), exact)
         errors = relative_errors(in_one_process(case), exact)
-        floor = 2e-5 + 1e-8 * scale  # a normaliser is rounded as a logit is
+        floor = 2e-5 + 1e-8 * scale  # a log-sum-exp is rounded as a logit is
         assert all(errors[name] < floor + 5 * bars[name] for name in bars), (scale, errors, bars)
 
 

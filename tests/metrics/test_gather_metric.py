@@ -172,7 +172,7 @@ def test_many_samples_of_different_sizes_travel_as_few_leaves(ranks):
 
 def compute_collection():
     rank = dist.get_rank()
-    members = {"echo": Echo(), "twin": Echo(), "mixed": Mixed(), "stock": SumMetric()}
+    members = {"echo": Echo(), "second": Echo(), "mixed": Mixed(), "stock": SumMetric()}
     collection = fuse_sync(MetricCollection(members))
     if rank:
         collection.update(value=1.0, values=torch.ones(2), **batch(rank))

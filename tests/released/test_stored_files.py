@@ -107,7 +107,7 @@ def test_fused_metrics(ranks):
     ranks.run(use_fused_metrics, world=2)
 
 
-def assert_predictions_in(folder):
+def assert_parquet_in(folder):
     table = pq.read_table(folder / "predictions.parquet")
     embeddings = SAMPLES.float().numpy()
     assert table.to_pydict() == {
@@ -116,7 +116,11 @@ def assert_predictions_in(folder):
         "embedding": embeddings.tolist(),
     }
     assert table.schema == pq.read_schema(FOLDER / "predictions.parquet")
-    assert_same(np.load(folder / "predictions.npy"), embeddings)
+
+
+def assert_predictions_in(folder):
+    assert_parquet_in(folder)
+    assert_same(np.load(folder / "predictions.npy"), SAMPLES.float().numpy())
 
 
 def test_prediction_files():

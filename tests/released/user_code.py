@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, SumMetric
 
 from lightning_gather import losses, metrics
 from lightning_gather.strategies import GatherStrategyMixin
@@ -64,6 +64,36 @@ class Embedder(L.LightningModule):
     def predict_step(self, ids):
         names = [f"sample {each}" for each in ids.tolist()]
         return {"id": ids, "name": names, "embedding": SAMPLES[ids].float()}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+class Ranker(L.LightningModule):
+    """Trains against a queue, and raises at the sample ``last``."""
+
+    last = None
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.eye(8))
+        inner = losses.InfoNCELoss(0.5, learn_temperature=True, false_negative_margin=0.5)
+        self.loss, self.queue = losses.MatryoshkaLoss(inner, [4, 2]), losses.NegativeQueue(6, 4)
+        self.rows = SumMetric()
+        self.rows.persistent(True)
+        self.double()
+
+    def training_step(self, ids):
+        queries, keys = (SAMPLES[ids] @ self.weight).chunk(2, dim=1)
+        loss = self.loss(queries, keys, shared_negatives=self.queue.keys)
+        self.queue.push(keys)
+        self.rows.update(len(ids))
+        return loss
+
+    def predict_step(self, ids):
+        if self.last in ids.tolist():
+            raise ZeroDivisionError
+        return Embedder.predict_step(self, ids)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)

@@ -165,11 +165,11 @@ def compute_entries():
     first, second = counted(metric["recall@1"].compute), counted(metric["mrr@2"].compute)
     if dist.get_rank() == 2:
         metric.update(-EYE[:2], EYE[[2, 2]] + EYE[:2])
-    twin = pickle.loads(pickle.dumps(metric.clone()))
+    clone = pickle.loads(pickle.dumps(metric.clone()))
     metric["ndcg@1"].reset()
     assert metric.queries == []
-    both = fuse_sync(MetricCollection({"a": twin, "b": twin.clone()}))
-    return first, second, twin["recall@1"].compute(), counted(lambda: both.compute()["b_mrr@1"])
+    both = fuse_sync(MetricCollection({"a": clone, "b": clone.clone()}))
+    return first, second, clone["recall@1"].compute(), counted(lambda: both.compute()["b_mrr@1"])
 
 
 def test_entries_share_one_search_and_are_never_stale(ranks):

@@ -49,9 +49,9 @@ def test_it_behaves_as_any_metric():
     metric = updated([(0, 1)], QuickEcho)
     restored = QuickEcho()
     restored.load_state_dict(metric.state_dict())
-    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric)), restored):
-        twin.merge_state(updated([(2,)], QuickEcho))
-        assert_same(twin.compute(), batch(2, 0, 1))
+    for clone in (metric.clone(), pickle.loads(pickle.dumps(metric)), restored):
+        clone.merge_state(updated([(2,)], QuickEcho))
+        assert_same(clone.compute(), batch(2, 0, 1))
     assert metric in set(torch.nn.Sequential(metric).modules())
     assert_same(metric.half().compute(), batch(0, 1))
     assert metric.to("meta").details[0]["boxes"][1].is_meta

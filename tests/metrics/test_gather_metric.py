@@ -178,7 +178,7 @@ def compute_collection():
         collection.update(value=1.0, values=torch.ones(2), **batch(rank))
     with recorded_calls() as calls:
         result = collection.compute()
-    return result["twin_details"], result["mixed"][1], result["stock"], len(calls)
+    return result["second_details"], result["mixed"][1], result["stock"], len(calls)
 
 
 def test_a_fused_collection_takes_gather_states_along(ranks):

@@ -36,11 +36,21 @@ def alone(queries, documents, k):
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return ours()
 
+    def bare_products():
+        scores = torch.empty(1024, 1024)
+        for strip in queries.split(1024):
+            for tile in documents.split(1024):
+                torch.mm(
+                    tile, strip.T, out=scores.view(-1)[: len(tile) * len(strip)].view(len(tile), -1)
+                )
+
     steps = {
+        "The bare float32 products, 1 rank": bare_products,
         "faiss' `IndexFlatIP`, 1 rank": lambda: torch.tensor(index.search(queries.numpy(), k)[0]),
         "`search`, 1 rank": ours,
-        "`search`, 1 rank, not screened": in_float32,
     }
+    if getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"):
+        steps["`search`, 1 rank, not screened in bfloat16"] = in_float32
     return {name: float if dist.get_rank() else step for name, step in steps.items()}
 
 
@@ -84,8 +94,8 @@ def run(args):
         steps = alone(*sides, k) | together(*sides, k)
         rounds = [[measure(step) for step in steps.values()] for _ in range(args.rounds)]
         if dist.get_rank() == 0:
-            theirs, *ours, (shared, _) = (result for result, _, _ in rounds[0][:4])
-            torch.testing.assert_close([*ours, shared], [theirs, theirs, own_part(theirs)])
+            _, theirs, *ours, (shared, _) = (result for result, _, _ in rounds[0][:-3])
+            torch.testing.assert_close([*ours, shared], [theirs] * len(ours) + [own_part(theirs)])
         title = f"{count} queries in {size} x {width}, k = {k}"
         columns = [title, "s", "speed / faiss'", "MiB beyond the embeddings"]
         harness.print_heading(["torch", "faiss-cpu", "sentence-transformers"], columns)
@@ -94,7 +104,7 @@ def run(args):
         for name, seconds, each in zip(steps, times, by_step, strict=True):
             growth = max(growth for *_, growth in each)
             harness.print_row(
-                [name, f"{seconds:.2f}", f"{times[0] / seconds:.2f}", f"{growth:.0f}"]
+                [name, f"{seconds:.2f}", f"{times[1] / seconds:.2f}", f"{growth:.0f}"]
             )
 
 

@@ -64,7 +64,10 @@ def fit_both_ways(job: Job) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         (reference,) = run_on_ranks(_fit, job, Path(folder), True, ranks=1, timeout=job.timeout)
         if not reference.optimizer_steps:
-            raise ValueError("The fit made no optimizer step, so there is no gradient to compare.")
+            raise ValueError(
+                "The fit made no optimizer step with finite gradients, so there is nothing to "
+                "compare."
+            )
         by_rank = run_on_ranks(_fit, job, Path(folder), False, ranks=job.ranks, timeout=job.timeout)
     return Outcome(reference, by_rank)
 
@@ -80,20 +83,28 @@ def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
         raise TypeError(
             f"make_module must return a LightningModule, but gave a {type(module).__name__}."
         )
+    is_ours = isinstance(strategy, GatherStrategyMixin)
+    if not is_ours and min(job.batch_size, job.samples) < job.ranks:
+        raise ValueError(
+            f"{type(strategy).__name__} needs a sample on every rank, so batch_size and the "
+            f"dataset's length must be at least {job.ranks}."
+        )
     trace, options = Trace(folder, is_reference), _DEFAULTS | job.trainer_options
     trainer = Trainer(
         accelerator="cpu",
         devices=place_in_world()[1],
         strategy=strategy,
         precision="64-true",
-        use_distributed_sampler=isinstance(strategy, GatherStrategyMixin),
+        use_distributed_sampler=is_ours,
         # Not that of a cluster which the caller happens to run in.
         plugins=[LightningEnvironment(), *_listed(options.pop("plugins", None))],
         callbacks=[_Changes(job), *_listed(options.pop("callbacks", None)), trace],
         **options,
     )
     validates = is_overridden("validation_step", module, LightningModule)
-    trainer.fit(module, _make_loader(job), _make_loader(job) if validates else None)
+    trainer.fit(
+        module, _make_loader(job, is_ours), _make_loader(job, is_ours) if validates else None
+    )
     trace.check_logs(trainer)
     return trace.report
 
@@ -115,8 +126,9 @@ class _Changes(Callback):
         trainer.strategy.setup = change_and_set_up  # type: ignore[method-assign]
 
 
-def _make_loader(job: Job) -> DataLoader[Any]:
-    batches = GlobalBatchSampler(BatchSampler(range(job.samples), job.batch_size, drop_last=False))
+def _make_loader(job: Job, has_stand_ins: bool) -> DataLoader[Any]:
+    drops_last = not has_stand_ins and job.samples % job.batch_size < job.ranks
+    batches = GlobalBatchSampler(BatchSampler(range(job.samples), job.batch_size, drops_last))
     return DataLoader(SeededSamples(job.dataset), batch_sampler=batches, collate_fn=job.collate_fn)
 
 

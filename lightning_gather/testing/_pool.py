@@ -14,8 +14,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from lightning_gather._errors import GatherMismatchError, name_sources
 from lightning_gather.testing import _worker
 from lightning_gather.testing._worker import Failure
@@ -50,7 +48,7 @@ class ProcessPool:
 
     def run(self, calls: Sequence[Call], timeout: float, dying: int | None = None) -> list[Any]:
         """The result of each call, which rank i gets the i-th of. Rank ``dying`` gives None."""
-        messages = [cloudpickle.dumps(call) for call in calls]
+        messages = [_worker.dump_call(call) for call in calls]
         try:
             while len(self._ranks) < len(calls):
                 self._start_rank()

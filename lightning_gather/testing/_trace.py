@@ -31,7 +31,7 @@ class Report:
 
     difference: Difference | None = None  # the first
     losses: dict[int, float] = field(default_factory=dict)  # by step
-    optimizer_steps: int = 0
+    optimizer_steps: int = 0  # with finite gradients, since any NaN is like any other
     draws_random_numbers: bool = False
     dropouts: list[str] = field(default_factory=list)
     batch_norms: list[str] = field(default_factory=list)
@@ -57,7 +57,6 @@ class Trace(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self.report.optimizer_steps += 1
         # Those of another optimizer may hold gradients that DDP has not averaged.
         owned = {id(each) for group in optimizer.param_groups for each in group["params"]}
         parameters = {name: p for name, p in pl_module.named_parameters() if id(p) in owned}
@@ -65,6 +64,7 @@ class Trace(Callback):
             (name, torch.zeros_like(p) if p.grad is None else p.grad)
             for name, p in parameters.items()
         )
+        self.report.optimizer_steps += all(each.isfinite().all() for each in gradients.values())
         for name, expected in self._check("gradient", self._step, gradients).items():
             # Adam would blow rounding up until it looks like a fault.
             if type(gradient := parameters[name].grad) is Tensor and not gradient.is_sparse:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import importlib.util
+import io
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import signal
 import sys
 import time
 import traceback
+import types
 from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -45,10 +47,29 @@ def serve(
             pipe.send_bytes(reply)
 
 
+def dump_call(call: object) -> bytes:
+    """The call, and then the classes and functions of ``__main__`` that it uses."""
+    file, used = io.BytesIO(), {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+                used[value.__qualname__] = value
+            return super().reducer_override(value)
+
+    pickler = Pickler(file)
+    pickler.dump(call)
+    pickler.dump(dict(used))
+    return file.getvalue()
+
+
 def _answer(message: bytes) -> bytes:
     # Not multiprocessing's pickler, which would pass tensors through shared memory.
     try:
-        function, args, kwargs = pickle.loads(message)
+        unpickler = pickle.Unpickler(io.BytesIO(message))
+        function, args, kwargs = unpickler.load()
+        # Plain pickle finds them by name. Lightning drops a hyperparameter that it cannot pickle.
+        vars(sys.modules["__main__"]).update(unpickler.load())
         return cloudpickle.dumps((function(*args, **kwargs), None))
     except BaseException as error:
         failure = Failure(_portable(error), traceback.format_exc(), time.monotonic())

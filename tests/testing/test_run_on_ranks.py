@@ -88,7 +88,7 @@ def test_a_script_needs_no_guard_and_its_modules_need_not_be_on_the_path(tmp_pat
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden" / "a.py").write_text("def double(x):\n    return 2 * x\n")
     script = """
-        import importlib.util, sys, types
+        import importlib.util, pickle, sys, types
         import lightning as L, torch
         from lightning_gather.testing import run_on_ranks
 
@@ -103,6 +103,7 @@ def test_a_script_needs_no_guard_and_its_modules_need_not_be_on_the_path(tmp_pat
                 self.log("mean", helpers.double(x).mean(), sync_dist=True)
 
         def evaluate():
+            assert pickle.loads(pickle.dumps(Model)) is Model  # as Lightning asks of hparams
             trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_gather", logger=False)
             loader = torch.utils.data.DataLoader(torch.arange(5.0), batch_size=2)
             return trainer.test(Model(), loader, verbose=False)[0]["mean"]

@@ -148,6 +148,10 @@ def test_a_local_mean_on_uneven_batches_needs_our_strategy():
         assert_same_on_ranks(Model, ROWS[:10], batch_size=5, ranks=2, make_strategy=DDPStrategy)
 
 
+def test_stock_ddp_gets_no_batch_that_leaves_a_rank_empty():
+    assert_same_on_ranks(Model, ROWS[:5], batch_size=4, ranks=2, make_strategy=DDPStrategy)
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "text"),
     [
@@ -157,6 +161,8 @@ def test_a_local_mean_on_uneven_batches_needs_our_strategy():
         ((Model, ROWS), {"make_strategy": DDPStrategy()}, "make_strategy must make a new one"),
         ((Model, []), {}, "dataset is empty"),
         ((Model, ROWS), {"limit_train_batches": 0}, "no optimizer step"),
+        ((lambda: Model(lambda y, x: y.sum() * torch.nan), ROWS), {}, "finite gradients"),
+        ((Model, ROWS[:2]), {"make_strategy": DDPStrategy}, "a sample on every rank"),
     ],
 )
 def test_bad_arguments_are_named(arguments, options, text):

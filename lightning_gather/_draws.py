@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import random
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
@@ -19,6 +20,7 @@ from lightning_gather._comm import CommContext
 # A sampler may yield more than its length says. So many times more, and it is taken to be endless.
 _MOST_OVERRUN = 16
 _MOST_INDICES_UNSIZED = 2**27
+_COMPARED_INDICES = 2**16
 
 
 class Batches:
@@ -55,6 +57,13 @@ class Batches:
 
     def take(self, positions: range) -> list[Any]:
         return list(self.indices[positions.start : positions.stop])
+
+    def is_other_shard_than(self, other: "Batches") -> bool:
+        """Whether they have no sample in common, but for a last one that may be padding."""
+        if other is self or isinstance(self.indices, list) or isinstance(other.indices, list):
+            return False
+        some = set(self.indices[: _COMPARED_INDICES + 1][:-1])
+        return bool(some) and some.isdisjoint(other.indices)
 
     def checksum(self) -> int:
         content = repr(self.indices).encode() if isinstance(self.indices, list) else self.indices
@@ -100,6 +109,14 @@ class EpochDraws:
                 own = self.own()
             self._batches = take_first_ranks(comm, "GlobalBatchSampler", own)
             self._is_agreed = True
+            if own.is_other_shard_than(self._batches):
+                warnings.warn(
+                    "GlobalBatchSampler and exact_train share out the first rank's draw, which has "
+                    "no sample in common with this rank's. If the sampler gives each rank a shard, "
+                    "the other shards are never used: pass the sampler of one process, or use "
+                    "it unwrapped with Trainer(use_distributed_sampler=False).",
+                    stacklevel=1,
+                )
         return self.own()
 
     def state_dict(self) -> dict[str, int]:

@@ -29,6 +29,15 @@ def possible_rows(batch: Any) -> list[int]:
     return list(dict.fromkeys(of_tensors + of_others)) or [1] * has_scalar
 
 
+def has_special_tensors(batch: Any) -> bool:
+    """Whether a gather would refuse some tensor, or strip it of its class."""
+    return any(
+        type(each) is not Tensor or each.layout != torch.strided or each.is_nested
+        for each in _columns(batch)
+        if isinstance(each, Tensor)
+    )
+
+
 def checksum(batch: Any) -> int | None:
     """Of the batch's values, or None if nothing in it can be compared."""
     total = None

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterator, Sized
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -10,7 +12,12 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from lightning_gather._comm import CommContext
 from lightning_gather._draws import Batches, take_first_ranks
 from lightning_gather._errors import contrast
-from lightning_gather._lightning import is_plain_batching, replace_wrapped_sampler, wrapped_sampler
+from lightning_gather._lightning import (
+    is_plain_batching,
+    is_striding,
+    replace_wrapped_sampler,
+    wrapped_sampler,
+)
 from lightning_gather.strategies._training._sharding import index_sampler, planning_sampler
 
 _CALL = "the setup of the training loaders"
@@ -34,7 +41,7 @@ class LoaderAgreement:
         self.is_even = False  # all ranks are sure to take the same number of steps
         self.is_sharded = False  # a sampler keeps the ranks' samples apart
         self.shares_draws = False  # the ranks agree on a custom sampler's order as they fetch
-        self._is_fetching = False
+        self._fetching_thread: int | None = None
 
     def compare(self, loaders: list[Any], steps: list[float]) -> list[float]:
         """The most steps of each loader on any rank. Every rank must call this."""
@@ -58,19 +65,23 @@ class LoaderAgreement:
 
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
-        """Samplers communicate only under this, so user code may read a loader on one rank."""
-        self._is_fetching = True
+        """Samplers communicate only under this, so user code may read a loader on one rank.
+
+        A loader's own thread may not, since it reaches its sampler at another time on each rank.
+        """
+        self._fetching_thread = threading.get_ident()
         try:
             yield
         finally:
-            self._is_fetching = False
+            self._fetching_thread = None
 
     def agree_on_order(self, indices: Iterator[Any]) -> Iterator[Any]:
-        if not self._is_fetching:
+        if self._fetching_thread != threading.get_ident():
             return indices
         own = Batches()
         own.append(indices)
-        return iter(take_first_ranks(self._comm, "the draw of a training sampler", own).indices)
+        first = take_first_ranks(self._comm, "the draw of a training sampler", own)
+        return iter((own if own.is_other_shard_than(first) else first).indices)
 
     def _describe(self, loader: Any, steps: float) -> _Loader:
         indices, sampler = index_sampler(loader), self._distributed_sampler(loader)
@@ -81,13 +92,13 @@ class LoaderAgreement:
             and type(loader).__iter__ is DataLoader.__iter__
             and (indices is sampler or is_plain_batching(indices))
         )
-        wrapped = wrapped_sampler(sampler)
+        wrapped, seed = wrapped_sampler(sampler), getattr(sampler, "seed", None)
         return _Loader(
             steps,
             ends_on_time,
             is_planned=planning_sampler(loader) is not None,
             samples=len(loader.dataset) if is_map_style else None,
-            seed=getattr(sampler, "seed", None),
+            seed=int(seed) if isinstance(seed, Integral) else None,
             drawn=None if wrapped is None else len(wrapped),
         )
 
@@ -108,7 +119,9 @@ class LoaderAgreement:
         sampler = self._distributed_sampler(loader)
         if sampler is None or not is_one_dataset or any(each.seed is None for each in ranks):
             return
-        sampler.seed = ranks[0].seed or 0
+        # One that does not stride may rely on a seed of its own to give this rank other samples.
+        if len({each.seed for each in ranks}) > 1 and is_striding(sampler):
+            sampler.seed = ranks[0].seed or 0
         if (wrapped := wrapped_sampler(sampler)) is not None:
             original = wrapped.original if isinstance(wrapped, _AgreedSampler) else wrapped
             replace_wrapped_sampler(sampler, _AgreedSampler(original, self))

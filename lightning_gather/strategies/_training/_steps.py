@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from lightning_gather._comm import CommContext
 from lightning_gather._lightning import TrainingLoop
-from lightning_gather.strategies._training._batches import possible_rows
+from lightning_gather.strategies._training._batches import has_special_tensors, possible_rows
 from lightning_gather.strategies._training._sharding import index_sampler, planning_sampler
 
 _CALL = "the start of a training step"
@@ -87,7 +89,7 @@ def gaps_filled(steps: Iterator[Step], comm: CommContext) -> Iterator[Step]:
         if step.batch is not None:
             earlier = step.batch
         elif earlier is not None:
-            step = Step(copy.deepcopy(earlier), step.is_last, True, 0.0)
+            step = Step(_copy(earlier), step.is_last, True, 0.0)
         yield step
 
 
@@ -101,13 +103,17 @@ def stream_steps(
     """Steps until the last rank runs out. The others repeat a batch that they have borrowed."""
     borrowed, borrowed_rows = None, None
     batch_size = getattr(loop.loaders[0], "batch_size", None) if len(loop.loaders) == 1 else None
-    has_seen_full = False
+    batch_size = int(batch_size) if isinstance(batch_size, Integral) else None
+    has_seen_full, first_tensor_counts = False, True
     while True:
         fetched = _fetch(fetch)
         batch, has_more = (None, False) if fetched is None else (fetched[0], loop.has_more)
         possible = possible_rows(batch)
-        is_full = batch_size in possible
+        # In a short last batch, some other tensor may happen to have that many rows.
+        counting = possible[:1] if first_tensor_counts and not has_more else possible
+        is_full = batch_size in counting
         has_seen_full |= is_full
+        first_tensor_counts &= not is_full or batch_size == possible[0]
         # Until some batch shows the loader's batch size, first dimensions may count other things.
         samples = batch_size if is_full or (possible and has_more and not has_seen_full) else None
         rows = None if batch is None else batch_size if is_full else (possible or [1])[0]
@@ -128,7 +134,7 @@ def stream_steps(
             if rows is None:
                 borrowed, borrowed_rows = lent, real[lender]
         if rows is None:
-            batch, weight = copy.deepcopy(borrowed), 0.0  # a step may change its batch
+            batch, weight = _copy(borrowed), 0.0
         else:
             weight = rows * comm.size / total if weighs_rows and total else comm.size / len(real)
         yield Step(batch, is_last, rows is None, weight, samples, min(real))
@@ -137,7 +143,21 @@ def stream_steps(
 def _lend(comm: CommContext, batch: Any, lender: int) -> Any:
     """The ``lender``'s batch. Every rank must call this."""
     lent = batch if comm.rank == lender else None
-    return comm.all_gather(_CALL, lent, concat=False, allow_pickle=True, root="batch")[lender]
+    lent = _Pickled(lent) if has_special_tensors(lent) else lent
+    lent = comm.all_gather(_CALL, lent, concat=False, allow_pickle=True, root="batch")[lender]
+    return lent.batch if isinstance(lent, _Pickled) else lent
+
+
+class _Pickled:
+    """A gather does not look into this."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+def _copy(batch: Any) -> Any:
+    """A step may change its batch. ``deepcopy`` refuses most subclasses of Tensor."""
+    return pickle.loads(pickle.dumps(batch)) if has_special_tensors(batch) else copy.deepcopy(batch)
 
 
 def _fetch(fetch: Callable[[], Any]) -> tuple[Any] | None:

@@ -1,12 +1,15 @@
 """What training gets without exact_train."""
 
 import itertools
+import threading
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 from torchmetrics import CatMetric, SumMetric
 
 from tests.checks import assert_close, recorded_calls
@@ -14,6 +17,7 @@ from tests.strategies.training.models import (
     SizedStream,
     Stream,
     Towers,
+    assert_trains_as,
     cut,
     dense_loss,
     fit,
@@ -95,6 +99,90 @@ def draw_a_custom_order():
 
 def test_all_ranks_draw_a_custom_samplers_order_alike(ranks):
     ranks.run(draw_a_custom_order, world=2)
+
+
+class Independent(DistributedSampler):
+    def __iter__(self):
+        generator = torch.Generator().manual_seed(int(self.seed))
+        return iter(torch.randint(12, (len(self),), generator=generator).tolist())
+
+
+class Prefetching(DataLoader):
+    """Its thread reaches the sampler while rank 0 fetches, and while the other rank does not."""
+
+    def __iter__(self):
+        batches, read = super().__iter__(), []
+        self.thread = threading.Thread(target=read.extend, args=(batches,))
+
+        def take():
+            if self.thread.ident is None:
+                self.thread.start()
+            self.thread.join()
+            yield from read
+
+        return take()
+
+
+class Waiting(Towers):
+    def on_train_start(self):
+        if self.global_rank:
+            self.trainer.train_dataloader.thread.start()
+            self.trainer.train_dataloader.thread.join()
+
+
+def keep_draws_of_their_own():
+    rank, ids = dist.get_rank(), range(12)
+    shard = [*range(rank, 9, 2), 0][:5]  # padded
+    for loader in (
+        DataLoader(ids, 2, sampler=Independent(ids, seed=np.int64(rank))),
+        DataLoader(ids, 2, sampler=shard),
+    ):
+        fit(stock := Towers(), loader, using="stock")
+        fit(ours := Towers(), loader, using="ours")
+        assert ours.seen == stock.seen
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(Towers(), loader)
+    assert any("no sample in common" in str(each.message) for each in caught) == (rank == 1)
+    fit(Waiting(), Prefetching(ids, 2, sampler=list(ids)), False)
+
+
+def test_a_sampler_that_means_to_differ_by_rank_stays_as_under_stock_ddp(ranks):
+    ranks.run(keep_draws_of_their_own, world=2)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class OwnLoader:
+    """Its last batch on rank 1 is short, and every batch has a tensor of ``batch_size`` rows."""
+
+    batch_size = np.int64(2)
+
+    def __iter__(self):
+        for part in cut(shares([2, 5, 6])[dist.get_rank()], 2):
+            ids = torch.tensor(part).as_subclass(Tagged)
+            ids.tag = "kept"
+            yield {"ids": ids, "edges": torch.eye(2).to_sparse()}
+
+
+class Tagging(Towers):
+    def training_step(self, batch, batch_idx):
+        assert (batch["ids"].tag, batch["edges"].is_sparse) == ("kept", True)
+        return super().training_step(batch["ids"].as_subclass(torch.Tensor), batch_idx)
+
+
+def lend_special_tensors():
+    fit(Tagging(), OwnLoader(), False)
+    with sharding_warnings() as warned:
+        fit(model := Tagging(), OwnLoader())
+    assert len(warned) == (dist.get_rank() == 1)
+    assert_trains_as(model, [join_streams(shares([2, 5, 6]), 2)])
+
+
+def test_a_loader_of_any_class_with_tensors_of_any_kind(ranks):
+    ranks.run(lend_special_tensors)
 
 
 def feed(is_sharded, exact):

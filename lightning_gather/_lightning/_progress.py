@@ -14,6 +14,7 @@ class Position(NamedTuple):
     is_complete: bool  # it has no step left
     resumes_within: bool  # otherwise the run goes on with the start of an epoch
     owes_step_end: bool  # the last step's validation and plateau schedulers are still to come
+    owes_epoch_end: bool  # so are the epoch's plateau schedulers, though its last hooks have run
 
 
 def rewind_progress(
@@ -30,6 +31,7 @@ def rewind_progress(
         epoch, is_complete = (ended_epochs, is_complete) if is_running else (ended_epochs - 1, True)
     is_complete = is_complete or (length is not None and steps >= length)
     in_step_end = current["completed"] < steps
+    owes_epoch_end = is_complete and epochs["current"]["completed"] < ended_epochs == epoch + 1
     lost_steps = 0 if is_complete else steps % accumulation
     steps -= lost_steps
     # Like Lightning, run the hooks at a complete epoch's end only if its validation has begun.
@@ -45,7 +47,7 @@ def rewind_progress(
     if in_step_end and is_complete:
         loops["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
     owes_step_end = in_step_end and resumes_within and not lost_steps
-    return Position(epoch, steps, is_complete, resumes_within, owes_step_end)
+    return Position(epoch, steps, is_complete, resumes_within, owes_step_end, owes_epoch_end)
 
 
 def _set_counters(counters: dict[str, int], value: int) -> None:

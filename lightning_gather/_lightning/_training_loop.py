@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_gather._lightning._names import overridden, preceded, require, uses
+from lightning_gather._lightning._progress import Position
 
 uses(
     "fit_loop._combined_loader",
@@ -130,6 +132,20 @@ class TrainingLoop:
 
     def run_unchanged(self, run: Callable[[Any], None]) -> None:
         run(self._fetcher)
+
+    def begin_as_uninterrupted(self, position: Position, monitored: dict[str, Any]) -> None:
+        """Make up for what Lightning leaves out around the place where it resumes."""
+        trainer: Any = self._trainer
+        trainer.callback_metrics.update(monitored)
+        for callback in trainer.callbacks if position.resumes_within else ():
+            if isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)
+        if not (position.owes_epoch_end and trainer.lightning_module.automatic_optimization):
+            return
+        for each in trainer.lr_scheduler_configs:
+            is_due = each.interval == "epoch" and (position.epoch + 1) % each.frequency == 0
+            if is_due and each.reduce_on_plateau and each.monitor in monitored:
+                trainer.lightning_module.lr_scheduler_step(each.scheduler, monitored[each.monitor])
 
     def end_as_uninterrupted(self) -> None:
         """Lightning skips plateau schedulers after a resumed epoch, for want of their metrics."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_gather._comm import get_world_context
 from lightning_gather._lightning import Position, rewind_progress
@@ -27,11 +28,12 @@ class Progress:
     length: int | None = None  # once the last step has been met
     draws: list[dict[str, int]] = dataclasses.field(default_factory=list)
 
-    def add_to(self, checkpoint: dict[str, Any], device: torch.device, alone: bool) -> None:
+    def add_to(self, checkpoint: dict[str, Any], trainer: Trainer, alone: bool) -> None:
         """Every rank must call this, unless ``alone``. Then no rank's own state is saved."""
-        comm = get_world_context()
-        by_rank = None
+        comm, device = get_world_context(), trainer.strategy.root_device
+        by_rank, monitored = None, {}
         if not alone:
+            monitored = _monitored_values(trainer)
             own = {"snapshots": list(self.snapshots), "generators": _generator_states(device)}
             with comm.preparing("save_checkpoint"):
                 sent = [pickle.dumps(own)]
@@ -42,6 +44,7 @@ class Progress:
             "accumulation": self.accumulation,
             "draws": self.draws,
             "dataset_epochs": self.dataset_epochs,
+            "monitored": monitored,
             "ranks": comm.size,
             "by_rank": by_rank and [pickle.loads(each) for each in by_rank],
         }
@@ -53,6 +56,7 @@ class Resume(NamedTuple):
     has_same_ranks: bool
     draws: list[dict[str, int]]
     dataset_epochs: list[int | None]
+    monitored: dict[str, torch.Tensor]
     snapshot: Snapshot | None
     generators: dict[str, Any] | None
 
@@ -73,6 +77,7 @@ def prepare_resume(checkpoint: Mapping[str, Any], accumulation: int) -> Resume |
         has_same_ranks,
         record.get("draws", []),
         record.get("dataset_epochs", []),
+        record.get("monitored", {}),
         snapshots[-1] if snapshots else None,
         own.get("generators"),
     )
@@ -88,6 +93,13 @@ def restore_generators(states: dict[str, Any] | None, device: torch.device) -> N
     torch.set_rng_state(states["cpu"].cpu())
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type].cpu(), device)
+
+
+def _monitored_values(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """What the plateau schedulers are about to read. Lightning saves before they step."""
+    names = [each.monitor for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+    logged = trainer.callback_metrics if names else {}  # to read them may communicate
+    return {name: torch.as_tensor(value).cpu() for name, value in logged.items() if name in names}
 
 
 def _generator_states(device: torch.device) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class TrainingMixin(_Host):
     def on_train_start(self) -> None:
         super().on_train_start()
         if self._training is not None:
-            self._training.resume_between_epochs()
+            self._training.prepare_first_epoch()
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -67,7 +67,9 @@ class TrainingMixin(_Host):
         if progress is not None:
             checkpoint = args[0] if args else kwargs["checkpoint"]
             if "optimizer_states" in checkpoint:
-                progress.add_to(checkpoint, self.root_device, alone=self._is_interrupted())
+                assert self.lightning_module is not None
+                trainer = self.lightning_module.trainer
+                progress.add_to(checkpoint, trainer, alone=self._is_interrupted())
         super().save_checkpoint(*args, **kwargs)
 
     @contextlib.contextmanager

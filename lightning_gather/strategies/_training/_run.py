@@ -76,12 +76,15 @@ class Training:
         ):
             yield
 
-    def resume_between_epochs(self) -> None:
-        """Leave the loaders as the saved epoch did, before the next one's hooks run."""
-        resume = self.resume
-        if resume is None or resume.position.resumes_within:
+    def prepare_first_epoch(self) -> None:
+        """Between epochs, leave the loaders as the saved one did, before the next one's hooks."""
+        if (resume := self.resume) is None:
             return
-        self.resume, loop = None, TrainingLoop(self._trainer)
+        loop = TrainingLoop(self._trainer)
+        loop.begin_as_uninterrupted(resume.position, resume.monitored)
+        if resume.position.resumes_within:
+            return
+        self.resume = None
         if not self._trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             restore_dataset_epochs(loop, resume)
             restore_draws(loop, resume)

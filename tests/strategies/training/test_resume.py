@@ -9,7 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    Callback,
+    GradientAccumulationScheduler,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, WeightedRandomSampler
@@ -169,6 +173,31 @@ def resume_random_draws(folder):
 
 def test_a_samplers_own_generator_and_the_ranks_generators(ranks, tmp_path):
     ranks.run(resume_random_draws, tmp_path, world=2)
+
+
+class Plateau(Validating):
+    def validation_step(self, ids):
+        self.log("loss", 1.0, batch_size=1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return [optimizer], [{"scheduler": schedule, "monitor": "loss"}]
+
+
+def resume_schedules(folder):
+    def run_with(*callbacks, path=None, max_epochs=3):
+        callbacks = [GradientAccumulationScheduler({0: 2}), *callbacks]
+        return run(shuffling, path, Plateau, callbacks=callbacks, max_epochs=max_epochs)
+
+    whole = weights_of(run_with(Saving(folder)))
+    run_with(max_epochs=2).trainer.save_checkpoint(folder / "after")
+    for name in "step-1-2", "validation-1-4", "epoch-1-4", "after":
+        assert_close(weights_of(run_with(path=folder / name)), whole)
+
+
+def test_plateau_and_accumulation_schedules(ranks, tmp_path):
+    ranks.run(resume_schedules, tmp_path, world=2)
 
 
 class Stateful(Stream):

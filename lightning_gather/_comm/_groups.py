@@ -1,6 +1,7 @@
 """From torch's process groups to contexts, and which context is the default."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -31,6 +32,11 @@ _CPU = torch.device("cpu")
 # Not whole contexts, which would keep a destroyed group alive.
 _descriptions: weakref.WeakKeyDictionary[ProcessGroup, _Description] = weakref.WeakKeyDictionary()
 _defaults: list[_Default] = []  # the innermost `use_context` is last
+# A gloo group's destructor waits for its threads, which a forked DataLoader worker does not have.
+# So the worker's garbage collector must not free a group that a finished fit has left in a cycle.
+_inherited: list[ProcessGroup] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_descriptions))
 
 
 def get_context(group: ProcessGroup | None = None) -> CommContext:

@@ -103,9 +103,9 @@ class TritonKernels:
             if logits:
                 pairs[name] = logits.rows.factors, logits.columns.factors
         for name, (by_row, by_column) in pairs.items():
-            if by_row is not None:
-                arguments[f"row_{name}"] = by_row[tile.rows]
-                arguments[f"column_{name}"] = by_column[tile.columns]
+            if by_row is not None:  # a program knows no strides, and a caller's ids may have one
+                arguments[f"row_{name}"] = by_row[tile.rows].contiguous()
+                arguments[f"column_{name}"] = by_column[tile.columns].contiguous()
         shift = tile.rows.start - tile.columns.start
         arguments |= {
             "products": tile.products,

@@ -82,6 +82,17 @@ def check_rank(rank, store):
     print(f"checked {len(every_case)} cases", flush=True)
 
 
+def check_strided_inputs():
+    """In one process, no gather makes them contiguous."""
+    for loss, name in (("clip_loss", "ids"), ("supcon_loss", "labels")):
+        case = Case(loss, arguments_for(loss, 6)).to(torch.float32)
+        case.arguments[name] = torch.tensor(
+            [[0, 0, 1, 1, 0, 2], [3, 4, 5, 6, 7, 8]]
+        ).T.contiguous()[:, 0]
+        errors = relative_errors(in_one_process(case, impl="triton"), in_one_process(case))
+        assert all(error < 2e-4 for error in errors.values()), (loss, errors)
+
+
 def check_the_guard():
     """``impl="auto"`` takes kernels that pass its check, and checks each kind once."""
     case = Case("clip_loss", arguments_for("clip_loss", 5)).to(torch.float32)
@@ -109,6 +120,7 @@ if __name__ == "__main__":
     children = [fork.Process(target=check_rank, args=(rank, sys.argv[1])) for rank in range(2)]
     for child in children:
         child.start()
+    check_strided_inputs()
     check_the_guard()
     for child in children:
         child.join()

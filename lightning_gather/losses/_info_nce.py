@@ -149,12 +149,14 @@ def _checked_guide(guide: Any, own: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _negatives_each(negatives: Tensor | None) -> int | None:
-    return negatives.shape[1] if negatives is not None and negatives.ndim == 3 else None
+    """The k of ``(n, k, d)``. With no rows, the pairs would claim the next rank's negatives."""
+    if negatives is None or negatives.ndim != 3 or not len(negatives):
+        return None
+    return negatives.shape[1]
 
 
 def _check_owners(negatives: Tensor, pairs: int, recipe: Recipe) -> None:
-    is_grouped = _negatives_each(negatives) and len(negatives)
-    if is_grouped and "doc_to_doc" in recipe.directions and len(negatives) != pairs:
+    if _negatives_each(negatives) and "doc_to_doc" in recipe.directions and len(negatives) != pairs:
         raise ValueError(
             f"With 'doc_to_doc', negatives of shape (n, k, d) need a row for each of the {pairs} "
             f"pairs, but got {tuple(negatives.shape)}. Pass (m, d) for those that belong to none."

@@ -169,6 +169,27 @@ def test_an_empty_rank_needs_no_guide_ids_or_queue(ranks):
         assert_close(ranks.run(beside_a_blank_rank, case), [densely(case)["loss"]] * 3)
 
 
+def with_negatives_on_rank_1(queries, documents, negatives):
+    own = (own_rows(x, (2, 2, 0)) for x in (queries, documents))
+    negatives = negatives if dist.get_rank() == 1 else negatives[:0]
+    return losses.info_nce_loss(*own, 5.0, negatives=negatives, directions=EVERY_DIRECTION)
+
+
+def test_pairs_with_no_negatives_do_not_claim_those_of_the_next_rank(ranks):
+    queries, documents, negatives = torch.randn(3, 4, 8, dtype=torch.float64)
+    logits = 5 * torch.cosine_similarity(
+        torch.stack([queries, documents])[:, :, None],
+        torch.cat([queries, documents, negatives]),
+        -1,
+    )
+    pairs = torch.arange(4)
+    logits[0, pairs, pairs] = logits[1, pairs, 4 + pairs] = -math.inf
+    logits[1, 2, 8:10] = logits[1, 3, 10:] = -math.inf
+    expected = (logits.logsumexp((0, 2)) - logits[1].diagonal()).mean()
+    results = ranks.run(with_negatives_on_rank_1, queries, documents, negatives.view(2, 2, 8))
+    assert_close(results, [expected] * 3)
+
+
 @pytest.mark.parametrize("name", ["shared_negatives", "guide"])
 def test_a_nan_in_vectors_with_no_gradient_shows(name):
     good, bad = torch.eye(3), torch.eye(3).fill_diagonal_(math.nan)

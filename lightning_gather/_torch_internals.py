@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_HOOK_KEY = -1  # torch numbers its own hooks from 0
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -56,6 +57,22 @@ def is_compiled(module: torch.nn.Module) -> bool:
     from torch._dynamo import OptimizedModule
 
     return isinstance(module, OptimizedModule)
+
+
+@contextlib.contextmanager
+def global_forward_pre_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """It nests, for one and the same ``hook``.
+
+    The public way gives the hook a new key each time, for which the compiler would compile again.
+    """
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    is_outermost = _HOOK_KEY not in hooks
+    hooks[_HOOK_KEY] = hook
+    try:
+        yield
+    finally:
+        if is_outermost:
+            hooks.pop(_HOOK_KEY, None)
 
 
 def count_writes(tensor: torch.Tensor) -> int:

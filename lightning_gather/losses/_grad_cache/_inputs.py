@@ -85,6 +85,12 @@ def find_mask(name: Any, encoder: Any, args: Sequence[Any], kwargs: dict[str, An
             "chunk_mask must be the name of the padding mask, such as 'attention_mask', but got a "
             f"{type(name).__name__}."
         )
+    if name.endswith("key_padding_mask"):
+        raise ValueError(
+            f"chunk_mask must name a mask that is 0 for padding, but in torch {name} is 0 for "
+            "tokens. Wrap the encoder in a function that takes a mask of the tokens under another "
+            "name."
+        )
     named = [*_named_values((args, kwargs)), *_positional_names(encoder, args)]
     found = list({id(value): value for key, value in named if key == name}.values())
     if not found:

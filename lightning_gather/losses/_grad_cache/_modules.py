@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gather._torch_internals import is_sharded
+from lightning_gather._torch_internals import global_forward_pre_hook, is_sharded
 
 _SEARCH_DEPTH = 3
 _SAMPLED_ITEMS = 16
@@ -77,23 +77,17 @@ class _Listeners(threading.local):
 
 
 _listeners = _Listeners()
-_HOOK_KEY = -1  # torch numbers its own hooks from 0
 
 
 @contextlib.contextmanager
 def before_each_module(listener: Callable[[nn.Module], None]) -> Iterator[None]:
     """Hand ``listener`` every module that this thread calls outside of compiled code."""
-    # The public way gives the hook a new key each time, for which the compiler would compile again.
-    hooks = nn.modules.module._global_forward_pre_hooks
-    is_outermost = _HOOK_KEY not in hooks
-    hooks[_HOOK_KEY] = _notify
     _listeners.active.append(listener)
     try:
-        yield
+        with global_forward_pre_hook(_notify):
+            yield
     finally:
         _listeners.active.pop()
-        if is_outermost:
-            hooks.pop(_HOOK_KEY, None)
 
 
 def _notify(module: nn.Module, args: Any) -> None:

@@ -1,22 +1,33 @@
 """The state that a chunk's first pass starts from, and that its replay must start from too."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_gather._torch_internals import count_writes
 
 _BufferName = tuple[nn.Module, str]
-_CPU = torch.device("cpu")
+_Generator = tuple[Callable[[], Any], Callable[[Any], object]]  # gets its state, and sets it
+# An encoder may draw from numpy or Python too, as wav2vec 2.0 does for its masks.
+_HOST_GENERATORS: list[_Generator] = [
+    (torch.get_rng_state, torch.set_rng_state),
+    (functools.partial(np.random.get_state, legacy=False), np.random.set_state),
+    (random.getstate, random.setstate),
+]
 
 
 class ChunkState:
     """The random generators, the default dtype, and modules' training flags and buffers."""
 
     def __init__(self, accelerators: Iterable[torch.device]) -> None:
-        self._generators = {device: _get_rng_state(device) for device in (_CPU, *accelerators)}
+        generators = [*_HOST_GENERATORS, *map(_generator_of, accelerators)]
+        self._generators = [(read, write, read()) for read, write in generators]
         # Lightning's true precisions set this for the step, but not for its backward pass.
         self._dtype = torch.get_default_dtype()
         self.training: dict[nn.Module, bool] = {}
@@ -26,9 +37,9 @@ class ChunkState:
     def restored(self) -> Iterator[None]:
         """Return to this state for the block. What the block does to it is dropped."""
         with contextlib.ExitStack() as undo:
-            for device, state in self._generators.items():
-                undo.callback(_set_rng_state, device, _get_rng_state(device))
-                _set_rng_state(device, state)
+            for read, write, state in self._generators:
+                undo.callback(write, read())
+                write(state)
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
             # The buffers are copied, since a retained graph replays again.
@@ -80,14 +91,6 @@ def accelerators_in_use(tensors: Iterable[Tensor]) -> list[torch.device]:
     return list(devices)
 
 
-def _get_rng_state(device: torch.device) -> Tensor:
-    if device == _CPU:
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_rng_state(device: torch.device, state: Tensor) -> None:
-    if device == _CPU:
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
+def _generator_of(device: torch.device) -> _Generator:
+    module = torch.get_device_module(device)
+    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)

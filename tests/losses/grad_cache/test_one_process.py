@@ -3,9 +3,11 @@
 import collections
 import copy
 import functools
+import random
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -218,3 +220,15 @@ def test_packed_tokens_get_a_warning_and_a_single_sample_none():
         warnings.simplefilter("error")
         chunked_forward(lambda x: table(x).mean(1), tokens, chunk_size=2)
         chunked_forward(nn.Linear(40, 40), tokens.float(), chunk_size=2)
+
+
+@pytest.mark.parametrize("generator", [random, np.random], ids=["Python", "numpy"])
+def test_the_replay_repeats_the_draws_of_other_libraries(generator):
+    generator.seed(0)
+    *draws, following = (generator.random() for _ in range(4))
+    generator.seed(0)
+    rows = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    output = chunked_forward(lambda x: x * x.new_tensor(generator.random()), rows, chunk_size=1)
+    output.sum().backward()
+    assert rows.grad.tolist() == draws
+    assert generator.random() == following

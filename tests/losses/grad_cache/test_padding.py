@@ -95,6 +95,7 @@ def test_values_for_each_token_are_refused(lengths):
         ({"mask": torch.ones(2, 2)}, "attention_mask", ValueError, r"not among .* \['mask'\]"),
         ({"mask": torch.ones(2, 2)}, torch.ones(2, 2), TypeError, "must be the name"),
         ({"mask": torch.ones(2, 1, 2, 2)}, "mask", ValueError, r"but got \(2, 1, 2, 2\)"),
+        ({"src_key_padding_mask": torch.eye(2)}, "src_key_padding_mask", ValueError, "0 for tok"),
         ({"mask": None, "x": torch.ones(2)}, "mask", ValueError, "but got a NoneType"),
         ([{"mask": torch.ones(2, 2)}, {"mask": torch.ones(2, 3)}], "mask", ValueError, "names 2"),
     ],

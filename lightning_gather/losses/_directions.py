@@ -115,10 +115,10 @@ class Recipe(NamedTuple):
         margin = self.false_negative_margin
         if has_guide:
             positives = batch.local.positives.get(GUIDE["queries"], batch.like)
-            return batch.beyond_ties(positives, 1, True) + float(margin or 0)
+            return batch.beyond_ties(positives, 1, GUIDE["queries"]) + float(margin or 0)
         if margin is None:
             return None
-        positives = batch.beyond_ties(batch.positives[batch.own], 1, batch.local.inputs.normalize)
+        positives = batch.beyond_ties(batch.positives[batch.own], 1, "queries")
         return (positives + float(margin)) * batch.in_base_2("logit_scale")
 
 

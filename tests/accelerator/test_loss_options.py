@@ -65,6 +65,17 @@ def test_random_recipes_on_mps(simulated):
     simulated.run(check_recipes, [3, 6, 9, 12], 0, setup="mps")
 
 
+def accuracies_of_a_collapsed_model():
+    rows = on_device(torch.randn(1, 4096).repeat(40, 1))
+    with torch.autocast(rows.device.type, torch.bfloat16):
+        results = [losses.clip_loss(rows, rows, 9.0, impl=x, return_stats=True) for x in kernels()]
+    return {each.item() for _, stats in results for each in stats.values()}
+
+
+def test_a_tie_is_a_miss_in_wide_half_precision_products(devices):
+    assert devices.run(accuracies_of_a_collapsed_model, setup="single") == [{0}]
+
+
 def clip_step(scale):
     a, b = on_device(torch.randn(2, 4, 8))
     loss = losses.clip_loss(a.requires_grad_(), b, on_device(torch.tensor(scale)))

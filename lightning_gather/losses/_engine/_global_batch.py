@@ -17,6 +17,8 @@ from lightning_gather.losses._engine._numbers import SCALES, LateCheck, check_re
 LOG2_E = math.log2(math.e)
 # Two ways to multiply the same vectors differ by less than this many roundings.
 _TIE_ROUNDINGS = 16
+# Tensor cores cut off the sum after so many half-precision terms, so their errors do not cancel.
+_TERMS_A_ROUNDING = 16
 
 
 class GlobalBatch:
@@ -112,12 +114,18 @@ class GlobalBatch:
         lowest = -largest if pair is None else min(self.meta.lowest[pair[0]])
         return logits._replace(largest=scale * largest, lowest_log_sum_exp=scale * lowest)
 
-    def beyond_ties(self, products: Tensor, sign: int, is_normalized: bool) -> Tensor:
+    def beyond_ties(self, products: Tensor, sign: int, name: str) -> Tensor:
         """``products`` moved by more than the tiles' own products of the same pairs can differ.
 
-        So a copy of a positive always counts as equal to it, however the batch is split.
+        So a copy of a positive counts as equal to it, however the batch is split. ``name`` is the
+        source of one side.
         """
-        step = sign * _TIE_ROUNDINGS * torch.finfo(products.dtype).eps
+        inputs, (values, factors) = self.local.inputs, self.rows(name)
+        roundings = _TIE_ROUNDINGS + (factors is not None) * values.shape[1] / _TERMS_A_ROUNDING
+        step = sign * roundings * torch.finfo(products.dtype).eps
+        is_normalized = (
+            inputs.normalize_frozen if inputs.sources[name].is_frozen else inputs.normalize
+        )
         return products + step if is_normalized else products.add(products.abs(), alpha=step)
 
     @functools.cached_property

@@ -34,7 +34,7 @@ def paired_softmax(
     positives = batch.positives * scale
     of_copies = positives + math.log2(copies) if copies > 1 else positives
     if accuracies:
-        to_beat = batch.beyond_ties(batch.positives, -1, batch.local.inputs.normalize) * scale
+        to_beat = batch.beyond_ties(batch.positives, -1, batch.anchors) * scale
     softmaxes = Softmaxes(batch, blocks, has_targets=bool(smoothing), to_beat=to_beat)
     sums, targets = softmaxes.sums, softmaxes.targets
 

@@ -3,7 +3,7 @@
 ``search`` is public. The other names serve the metrics that rank embeddings.
 """
 
-from lightning_gather._search._blocks import Block, Exclusions, search_in_blocks
+from lightning_gather._search._blocks import Exclusions, SearchResult, search_in_blocks
 from lightning_gather._search._corpus import Corpus
 from lightning_gather._search._inputs import (
     as_numbers,
@@ -15,9 +15,9 @@ from lightning_gather._search._search import search
 from lightning_gather._search._shards import Shard, check_widths, describe_shards
 
 __all__ = [
-    "Block",
     "Corpus",
     "Exclusions",
+    "SearchResult",
     "Shard",
     "as_numbers",
     "check_embeddings",

@@ -34,7 +34,7 @@ class Exclusions(NamedTuple):
     keys: Tensor  # those of all queries, end to end
 
 
-class Block(NamedTuple):
+class SearchResult(NamedTuple):
     """The result for some of this rank's queries."""
 
     queries: slice  # among those of all ranks
@@ -55,7 +55,7 @@ def search_in_blocks(
     normalize: bool,
     exclusions: Exclusions,
     max_scores: Tensor | None = None,
-) -> Iterator[Block]:
+) -> Iterator[SearchResult]:
     """The best ``k`` for this rank's queries, in order. Every rank must run this to its end.
 
     Neither side may be empty. ``max_scores`` has an entry for each query of all ranks.
@@ -94,7 +94,7 @@ def search_in_blocks(
                     scores, keys = sort_best_first(
                         *select_best(*best, k) if comm.size > 1 else best
                     )
-                yield Block(
+                yield SearchResult(
                     _slice(own), scores, keys, _slice(pairs[comm.rank]), found.masked_scores
                 )
 

@@ -15,11 +15,13 @@ from lightning_gather._search._blocks import Exclusions, search_in_blocks
 from lightning_gather._search._corpus import Corpus
 from lightning_gather._search._inputs import as_numbers, check_embeddings, is_count, read_id_sets
 from lightning_gather._search._shards import Shard, check_widths, describe_shards
+from lightning_gather._torch_internals import never_compiled
 from lightning_gather._tree import read_ids
 
 _CPU = torch.device("cpu")
 
 
+@never_compiled
 def search(
     queries: Tensor,
     documents: Tensor,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gather._comm import CommContext, short_name
 from lightning_gather._errors import GatherMismatchError, contrast
-from lightning_gather._precision import accumulation_dtype
+from lightning_gather._precision import accumulation_dtype, full_precision
 
 _CPU = torch.device("cpu")
 
@@ -70,7 +70,8 @@ class Shard:
             elif high > low:
                 pieces.append(chunk.index_select(0, (rows[low:high] - start).to(chunk.device)))
         device = _first_accelerator(pieces)
-        return torch.cat([each.to(device) for each in pieces]) if len(pieces) > 1 else pieces[0]
+        with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
+            return torch.cat([each.to(device) for each in pieces]) if len(pieces) > 1 else pieces[0]
 
 
 def describe_shards(
@@ -80,7 +81,7 @@ def describe_shards(
 
     That is an accelerator if any rank has chunks on one, or names one as its ``device``.
     """
-    with comm.preparing(call):
+    with comm.preparing(call), full_precision("cpu"):
         own = [_summarise(short_name(call), name, each) for name, each in chunks.items()]
     by_rank = comm.handshake(call, [device.type, own])
     shards = []

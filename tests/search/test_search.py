@@ -153,8 +153,9 @@ def test_a_stand_in_batch_is_not_found_but_a_fixed_corpus_is(ranks):
     assert ranks.run(search_in_a_stand_in_step) == [(1, 5)] * 3
 
 
-def test_results_are_detached_float32_under_autocast():
-    rows = (10 + torch.randn(50, 8)).bfloat16().requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_results_are_detached_float32_under_autocast(dtype):
+    rows = (10 + torch.randn(50, 8)).to(dtype).requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         scores, ids = search(rows, rows, 4)
     assert not scores.requires_grad

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_gather._search import (
-    Block,
     Corpus,
     Exclusions,
+    SearchResult,
     as_numbers,
     check_embeddings,
     is_count,
@@ -90,7 +90,7 @@ class KNNAccuracy(SearchMetric, embeddings=("features", "bank_features")):
             comm, call, samples, corpus, k, device=device, normalize=True, exclusions=exclusions
         )
 
-        def total_of(block: Block) -> Tensor:
+        def total_of(block: SearchResult) -> Tensor:
             votes = label_of_key[block.keys.cpu()]
             winners = _count_votes(votes, _weigh(block.scores.cpu().double(), self.temperature))
             return (winners == labels[block.queries]).sum(dtype=torch.float64)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gather._search import Block
+from lightning_gather._search import SearchResult
 from lightning_gather.metrics._ranking._judgements import Judgements
 
 # Scores this many epsilons apart are a tie: equal cosines may be rounded differently.
@@ -53,7 +53,7 @@ MEASURES: dict[str, Callable[[_Ranking], Tensor]] = {
 
 
 def sum_measures(
-    block: Block,
+    block: SearchResult,
     judgements: Judgements,
     measures: Sequence[str],
     cutoffs: Sequence[int],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gather._precision import accumulation_dtype
-from lightning_gather._search import Block, Shard, check_widths, describe_shards
+from lightning_gather._search import SearchResult, Shard, check_widths, describe_shards
 from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._sync import NoDataError, call_name, fetched_alone
 
@@ -92,8 +92,8 @@ class SearchMetric(GatherMetric):
         self,
         call: str,
         sides: tuple[Shard, Shard],
-        blocks: Iterable[Block],
-        total_of: Callable[[Block], Tensor],
+        blocks: Iterable[SearchResult],
+        total_of: Callable[[SearchResult], Tensor],
         size: int,
     ) -> Tensor:
         """The means of ``size`` measures, given their float64 sums over a block of queries."""

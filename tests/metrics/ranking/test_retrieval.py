@@ -252,3 +252,11 @@ def test_bad_input(call, kind, words):
 
 def test_cut_offs_may_come_from_numpy():
     assert repr(EmbeddingRetrieval(np.array([1, 5]))) == "EmbeddingRetrieval(top_k=(1, 5))"
+
+
+def test_float16_updates_are_searched_under_a_cpus_autocast():
+    metric = EmbeddingRetrieval(1)
+    for rows in torch.eye(4).half().split(2):
+        metric.update(rows, rows)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert metric.compute()["recall@1"] == 1

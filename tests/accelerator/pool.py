@@ -139,8 +139,9 @@ def _take_simulator():
 
 def _take_gpu(rank):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if torch.cuda.device_count() == 1:  # NCCL lets ranks share a GPU if they seem to be apart
+    if rank >= torch.cuda.device_count():  # NCCL lets ranks share a GPU if they seem to be apart
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    if torch.cuda.device_count() == 1:
         os.environ.update({f"NCCL_{path}_DISABLE": "1" for path in ("P2P", "SHM", "IB")})
     torch.cuda.set_device(rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())

@@ -30,10 +30,8 @@ from lightning_gather._tree._leaves import (
     is_plain_array,
 )
 from lightning_gather._tree._nodes import (
-    MAX_DEPTH,
     PLAIN_TYPES,
     Rows,
-    check_depth,
     child_paths,
     flatten_node,
     map_columns,
@@ -48,7 +46,6 @@ from lightning_gather._tree._values import decode_values, encode_values
 
 __all__ = [
     "ALIGNMENT",
-    "MAX_DEPTH",
     "PLAIN_TYPES",
     "Assembly",
     "Ids",
@@ -70,7 +67,6 @@ __all__ = [
     "can_concatenate",
     "check_count",
     "check_dense",
-    "check_depth",
     "child_paths",
     "copy_ids",
     "count_bytes",

@@ -12,7 +12,7 @@ from lightning_gather._comm._channels import Topology
 from lightning_gather._comm._handshake import Handshake, exchange_metadata, short_name
 from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._tree import (
-    Layout,
+    JoinOptions,
     Naming,
     Output,
     Plan,
@@ -40,7 +40,7 @@ class GatherOptions(NamedTuple):
     root: str = ""  # what errors call the data
     shape_hint: str = ""  # the end of an error about shapes
     unused: tuple[Tensor, ...] = ()  # empty tensors that get a gradient along with the data
-    mix_devices: bool = False  # as in `Layout`
+    mix_devices: bool = False  # as in `JoinOptions`
 
 
 class Planned(NamedTuple):
@@ -76,7 +76,7 @@ def plan_call(
         if sends_data and leaf.device == "cpu" and leaf.has_elements
     ]
     handshake = exchange_metadata(comm, call, metadata, riding)
-    layout = Layout(
+    layout = JoinOptions(
         options.dim, options.concat, options.pad_value, elementwise, options.mix_devices
     )
     naming = Naming(short_name(call), options.root, "rank", comm.ranks, options.shape_hint)
@@ -121,7 +121,7 @@ def _check_options(comm: Topology, options: GatherOptions) -> None:
 
 
 def _read_metadata(
-    by_rank: tuple[bytes, ...], layout: Layout, naming: Naming
+    by_rank: tuple[bytes, ...], layout: JoinOptions, naming: Naming
 ) -> tuple[Plan, int | None]:
     # In a large world most ranks say the same.
     schemas = {text: decode_schema(text[_SETTINGS.size :]) for text in set(by_rank)}

@@ -39,7 +39,7 @@ from lightning_gather._tree._nodes import (
     tree_map,
     unflatten_node,
 )
-from lightning_gather._tree._plan import Layout, Naming, Output, Plan, build_tree, make_plan
+from lightning_gather._tree._plan import JoinOptions, Naming, Output, Plan, build_tree, make_plan
 from lightning_gather._tree._rows import Indices, num_rows, take_rows
 from lightning_gather._tree._schema import check_count, decode_schema, encode_schema, pack
 from lightning_gather._tree._values import decode_values, encode_values
@@ -50,7 +50,7 @@ __all__ = [
     "Assembly",
     "Ids",
     "Indices",
-    "Layout",
+    "JoinOptions",
     "Leaf",
     "Naming",
     "Output",

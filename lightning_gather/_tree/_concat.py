@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gather._tree._assembly import Assembly
 from lightning_gather._tree._nodes import MAX_DEPTH, Rows, flatten_node, unflatten_node
-from lightning_gather._tree._plan import Layout, Naming, Output, make_plan
+from lightning_gather._tree._plan import JoinOptions, Naming, Output, make_plan
 from lightning_gather._tree._schema import pack
 
 
@@ -68,7 +68,7 @@ def _concat_by_plan(
     mix_devices: bool = False,
 ) -> Any:
     packed = [pack(item, naming.root, allow_pickle) for item in items]
-    layout = Layout(pad_value=pad_value, mix_devices=mix_devices)
+    layout = JoinOptions(pad_value=pad_value, mix_devices=mix_devices)
     plan = make_plan([schema for schema, _ in packed], layout, naming)
 
     def device_of(output: Output) -> torch.device:

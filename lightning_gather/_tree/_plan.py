@@ -34,7 +34,7 @@ class Part(NamedTuple):
     nbytes: int
 
 
-class Layout(NamedTuple):
+class JoinOptions(NamedTuple):
     """How the sources' leaves meet."""
 
     dim: int = 0
@@ -74,7 +74,7 @@ class Naming(NamedTuple):
     shape_hint: str = ""
 
 
-def make_plan(schemas: Sequence[Schema], layout: Layout, naming: Naming) -> Plan:
+def make_plan(schemas: Sequence[Schema], layout: JoinOptions, naming: Naming) -> Plan:
     planner = _Planner([schema.leaves for schema in schemas], layout, naming)
     roots = [(source, schema.tree) for source, schema in enumerate(schemas)]
     tree = planner.merge(roots, naming.root)
@@ -103,7 +103,7 @@ def _can_have_gradient(leaf: Leaf) -> bool:
 
 
 class _Planner:
-    def __init__(self, leaves: list[list[Leaf]], layout: Layout, naming: Naming) -> None:
+    def __init__(self, leaves: list[list[Leaf]], layout: JoinOptions, naming: Naming) -> None:
         self.leaves, self.naming = leaves, naming
         self.dim, self.concat, self.pad_value, self.elementwise, self.mix_devices = layout
         self.outputs: list[Output] = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lightning_gather._errors import name_sources, shorten
 from lightning_gather.testing._comparison import is_close
-from lightning_gather.testing._fit import Job, Outcome, fit_both_ways
+from lightning_gather.testing._fit import FitResult, Job, fit_both_ways
 from lightning_gather.testing._trace import Difference
 
 _DROPOUT = (
@@ -53,7 +53,7 @@ _NOT_A_MEAN = (
 )
 
 
-def explain(job: Job, outcome: Outcome) -> str:
+def explain(job: Job, outcome: FitResult) -> str:
     """Why ``outcome`` has a difference."""
     lines = [_describe(job, outcome)]
     assert outcome.difference is not None
@@ -69,7 +69,7 @@ def explain(job: Job, outcome: Outcome) -> str:
     return "\n".join([*lines, f"Likely cause: {_guess(job, outcome)}"])
 
 
-def _certain_causes(job: Job, outcome: Outcome) -> Iterator[tuple[str, str, Job]]:
+def _certain_causes(job: Job, outcome: FitResult) -> Iterator[tuple[str, str, Job]]:
     """Each comes with the job that is free of it and of those before it."""
     if names := outcome.reference.dropouts:
         job = replace(job, keeps_dropout=False)
@@ -79,7 +79,7 @@ def _certain_causes(job: Job, outcome: Outcome) -> Iterator[tuple[str, str, Job]
         yield _BATCH_NORM.format(", ".join(shorten(names))), "With sync_batchnorm=True", job
 
 
-def _agrees_on_even_batches(job: Job, outcome: Outcome) -> bool:
+def _agrees_on_even_batches(job: Job, outcome: FitResult) -> bool:
     assert outcome.difference is not None
     if outcome.difference.step is None or not (
         job.batch_size % job.ranks or job.samples % job.ranks
@@ -92,7 +92,7 @@ def _agrees_on_even_batches(job: Job, outcome: Outcome) -> bool:
     return difference is None or difference.kind == "logged value"
 
 
-def _describe(job: Job, outcome: Outcome) -> str:
+def _describe(job: Job, outcome: FitResult) -> str:
     difference = outcome.difference
     assert difference is not None
     _, step, kind, (name, how, ratio) = difference
@@ -106,7 +106,7 @@ def _describe(job: Job, outcome: Outcome) -> str:
     return f"{when}, {subject} on {where} {how}{noun}."
 
 
-def _guess(job: Job, outcome: Outcome) -> str:
+def _guess(job: Job, outcome: FitResult) -> str:
     difference = outcome.difference
     assert difference is not None
     if difference.kind == "logged value":
@@ -126,7 +126,7 @@ def _guess(job: Job, outcome: Outcome) -> str:
     return _RANDOM if outcome.reference.draws_random_numbers else _LOCAL_LOSS
 
 
-def _losses_agree(job: Job, outcome: Outcome, difference: Difference) -> bool:
+def _losses_agree(job: Job, outcome: FitResult, difference: Difference) -> bool:
     """If so, the forward pass is right and the fault is in the backward pass."""
     expected, losses = _losses(outcome, difference)
     if expected is None:
@@ -137,12 +137,12 @@ def _losses_agree(job: Job, outcome: Outcome, difference: Difference) -> bool:
     return is_close(sum(n * loss for n, loss in zip(rows, losses, strict=True)) / size, expected)
 
 
-def _losses_add_up(outcome: Outcome, difference: Difference) -> bool:
+def _losses_add_up(outcome: FitResult, difference: Difference) -> bool:
     expected, losses = _losses(outcome, difference)
     return expected is not None and is_close(sum(losses), expected)
 
 
-def _losses(outcome: Outcome, difference: Difference) -> tuple[float | None, list[float]]:
+def _losses(outcome: FitResult, difference: Difference) -> tuple[float | None, list[float]]:
     """In the step that differs: one process's, if the step returned one, and each rank's."""
     step = difference.step or 0
     return outcome.reference.losses.get(step), [r.losses.get(step, 0.0) for r in outcome.by_rank]

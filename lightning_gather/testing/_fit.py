@@ -49,7 +49,7 @@ class Job:
     keeps_dropout: bool = True
 
 
-class Outcome(NamedTuple):
+class FitResult(NamedTuple):
     reference: Report
     by_rank: list[Report]
 
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
         return min(found, key=lambda difference: difference.position, default=None)
 
 
-def fit_both_ways(job: Job) -> Outcome:
+def fit_both_ways(job: Job) -> FitResult:
     with tempfile.TemporaryDirectory() as folder:
         (reference,) = run_on_ranks(_fit, job, Path(folder), True, ranks=1, timeout=job.timeout)
         if not reference.optimizer_steps:
@@ -69,7 +69,7 @@ def fit_both_ways(job: Job) -> Outcome:
                 "compare."
             )
         by_rank = run_on_ranks(_fit, job, Path(folder), False, ranks=job.ranks, timeout=job.timeout)
-    return Outcome(reference, by_rank)
+    return FitResult(reference, by_rank)
 
 
 def _fit(job: Job, folder: Path, is_reference: bool) -> Report:

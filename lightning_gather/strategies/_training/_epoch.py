@@ -10,7 +10,7 @@ from lightning_gather.strategies._training._loaders import LoaderAgreement
 from lightning_gather.strategies._training._sharding import planning_sampler
 from lightning_gather.strategies._training._signals import SharedSignals
 from lightning_gather.strategies._training._steps import (
-    Plan,
+    EpochPlan,
     Step,
     gaps_filled,
     own_steps,
@@ -58,7 +58,7 @@ class Epoch:
     def _start_plan(self, first_step: int) -> Iterator[Step]:
         if self._resume is not None:
             restore_draws(self._loop, self._resume)
-        plan = Plan(self._loop, self._comm, self._warn)
+        plan = EpochPlan(self._loop, self._comm, self._warn)
         if self._progress is not None:
             self._progress.draws = plan.draw_states()
         if self._resume is not None and self._progress is not None:

@@ -37,7 +37,7 @@ def own_steps(loop: TrainingLoop) -> Iterator[Step]:
         yield Step(fetched[0], not loop.has_more)
 
 
-class Plan:
+class EpochPlan:
     """All ranks' parts of each step, for loaders that split global batches."""
 
     def __init__(self, loop: TrainingLoop, comm: CommContext, warn: Callable[[str], None]) -> None:

@@ -10,6 +10,7 @@ import posixpath
 import secrets
 import shutil
 import tempfile
+import zlib
 from typing import IO, TypeAlias
 
 import fsspec
@@ -100,4 +101,6 @@ Target: TypeAlias = AtomicFile | AtomicUpload
 
 
 def _hidden_name(name: str, tag: str | None) -> str:
-    return f".{name[:50]}.{tag or secrets.token_hex(4)}.partial"
+    # Long names may differ only in what is cut off, as those of several loaders do.
+    mark = f"{zlib.crc32(os.fsencode(name)):08x}.{tag}" if tag else secrets.token_hex(4)
+    return f".{name[:50]}.{mark}.partial"

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from lightning_gather import Rows
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
 from tests.callbacks.models import Reporter, Stream, loader, read, write
-from tests.checks import assert_same
+from tests.checks import assert_same, error_of
 from tests.trainers import make_trainer, sharding_warnings
 
 
@@ -124,3 +124,13 @@ def test_a_stream_tells_its_sizes_through_the_batch(ranks, tmp_path):
 def test_lists_of_one_length_make_an_array(tmp_path):
     write(tmp_path / "a.npy", loader(6, 4), report=top_four)
     assert_same(read(tmp_path / "a.npy"), np.array(top_four(torch.arange(6))["top"]))
+
+
+def found_objects(ids):
+    return [{"image": i} for i in ids.tolist() for _ in range(i)]
+
+
+def test_a_list_whose_length_varies_is_not_spread_over_columns(ranks, tmp_path):
+    arguments = write, tmp_path / "a.parquet", loader(12), "ours", found_objects
+    errors = [error_of(*arguments), *ranks.run(error_of, *arguments)]
+    assert all("Wrap a list of rows in Rows" in str(error) for error in errors)

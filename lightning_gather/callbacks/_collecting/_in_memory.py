@@ -185,8 +185,11 @@ class _Survey:
 
     def _unsqueeze(self, path: str, column: Any) -> Any:
         """``squeeze()`` takes the rows from a batch of one, which one process may never meet."""
-        is_squeezed = isinstance(column, Tensor | np.ndarray) and not column.ndim
-        return column[None] if is_squeezed and path in self._with_rows - self.per_batch else column
+        if num_rows(column) is not None or path not in self._with_rows - self.per_batch:
+            return column
+        if isinstance(column, Tensor | np.ndarray):
+            return column[None]
+        return [column] if type(column) in (bool, int, float) else column  # from tolist()
 
 
 class _Order(NamedTuple):

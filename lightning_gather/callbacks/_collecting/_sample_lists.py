@@ -38,6 +38,8 @@ class _Evidence(NamedTuple):
     vote: int
     is_tuple: bool
     is_nested: bool  # it holds more than plain values
+    longest: int
+    negated_shortest: int
 
 
 class SampleLists:
@@ -90,6 +92,18 @@ class SampleLists:
 
         return joined if self.is_settled else map_columns(restore, joined, ROOT)
 
+    def check_columns(self) -> None:
+        """Raise for columns whose number varies. Those are rows, but not one for each sample."""
+        undecided = [path for path, each in self.evidence.items() if each.vote != _Vote.COLUMNS]
+        for path, each in self.evidence.items():
+            varies = each.longest != -each.negated_shortest and each.vote == _Vote.COLUMNS
+            if varies and not path.startswith(tuple(f"{outer}[" for outer in undecided)):
+                raise ValueError(
+                    f"{path} has {-each.negated_shortest} entries in one step and {each.longest} "
+                    "in another, and not one for each sample. Wrap a list of rows in Rows, or "
+                    "leave it out with keys=."
+                )
+
     def warnings(self) -> Iterator[str]:
         outer = tuple(f"{path}[" for path in self.evidence if self._holds_samples(path))
         for vote, taken in (_Vote.TIED_SAMPLES, "samples"), (_Vote.TIED_COLUMNS, "columns"):
@@ -106,9 +120,13 @@ class SampleLists:
         return evidence is not None and evidence.vote in (_Vote.TIED_SAMPLES, _Vote.SAMPLES)
 
     def _survey_sequence(self, path: str, entries: Any, sizes: Collection[int]) -> None:
-        if path not in self.evidence or self.evidence[path].vote != _Vote.COLUMNS:
+        lengths = len(entries), -len(entries)
+        if path in self.evidence and self.evidence[path].vote == _Vote.COLUMNS:
+            self.merge({path: (_Vote.COLUMNS, False, False, *lengths)})
+        else:
             is_nested = not all(isinstance(entry, PLAIN_TYPES) for entry in entries)
-            self.merge({path: (_vote(entries, sizes), isinstance(entries, tuple), is_nested)})
+            vote = _vote(entries, sizes)
+            self.merge({path: (vote, isinstance(entries, tuple), is_nested, *lengths)})
         if not self._holds_samples(path):
             for index, entry in enumerate(entries):
                 for inner_path, inner, is_sequence in _outermost(entry, f"{path}[{index}]"):

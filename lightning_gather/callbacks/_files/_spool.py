@@ -111,6 +111,7 @@ class Spool(Collector):
         return self._trial.type
 
     def _compare(self, comm: CommContext, call: str, descriptions: Sequence[Any]) -> None:
+        self.lists.check_columns()
         joined = type(self.format)()
         joined.widen(*(ColumnType.from_json(each) for each in descriptions if each))
 
@@ -127,6 +128,7 @@ class Spool(Collector):
         try:
             for step in steps:
                 self._survey(step)
+            self.lists.check_columns()
             if self._unsettled is None and self.lists.is_settled:
                 self._store(steps)
             else:

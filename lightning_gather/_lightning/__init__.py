@@ -8,6 +8,7 @@ from lightning_gather._lightning._layout import (
     Layout,
     cut,
     find_layout,
+    may_stray_from_sampler,
     strided_layout,
     unwrapped_batches,
 )
@@ -25,7 +26,7 @@ from lightning_gather._lightning._loops import (
     group_timeout,
     keeps_predictions,
 )
-from lightning_gather._lightning._names import check_names, overridden, preceded, require
+from lightning_gather._lightning._names import check_names, enclosed, overridden, preceded, require
 from lightning_gather._lightning._progress import Position, rewind_progress
 from lightning_gather._lightning._results import (
     LogEntry,
@@ -69,6 +70,7 @@ __all__ = [
     "combining_mode",
     "cut",
     "empty_ranks_kept_in_step",
+    "enclosed",
     "evaluation_loaders_changed",
     "find_layout",
     "first_batches_skipped",
@@ -79,6 +81,7 @@ __all__ = [
     "keeps_predictions",
     "loop_results",
     "losses_withheld",
+    "may_stray_from_sampler",
     "overridden",
     "own_draw",
     "preceded",

@@ -87,6 +87,13 @@ def unwrapped_batches(loader: DataLoader[Any]) -> Any:
     return batches
 
 
+def may_stray_from_sampler(loader: object) -> bool:
+    """Whether its own ``__iter__`` might drop, add or remake batches. torchdata's does not."""
+    method = getattr(type(loader), "__iter__", None)
+    is_torchdatas = getattr(method, "__module__", "").startswith("torchdata.")
+    return method is not DataLoader.__iter__ and not is_torchdatas
+
+
 def cut(samples: int, batch_size: int) -> list[int]:
     full, rest = divmod(samples, batch_size)
     return [batch_size] * full + [rest] * bool(rest)

@@ -9,6 +9,7 @@ from typing import Any
 
 _TESTED = "Lightning 2.4 to 2.6 and torchmetrics 1.6 to 1.9"
 _paths: set[str] = set()
+_Around = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 def uses(*paths: str) -> None:
@@ -56,11 +57,30 @@ def preceded(
     owner: object, name: str, before: Callable[[], None]
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which ``before`` runs ahead of each call of the method ``owner.name``."""
-    require(owner, name)
-    method = getattr(owner, name)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def around() -> contextlib.AbstractContextManager[None]:
         before()
-        return method(*args, **kwargs)
+        return contextlib.nullcontext()
 
-    return overridden(owner, name, call)
+    return enclosed(owner, name, around)
+
+
+def enclosed(owner: object, name: str, around: _Around) -> contextlib.AbstractContextManager[None]:
+    """A context in which each call of the method ``owner.name`` runs within ``around()``."""
+    require(owner, name)
+    return overridden(owner, name, _Enclosed(owner, name, around))
+
+
+class _Enclosed:
+    """A copy or a pickle of the method's owner gets the plain method."""
+
+    def __init__(self, owner: object, name: str, around: _Around) -> None:
+        self._place, self._around = (owner, name), around
+        self.__wrapped__ = getattr(owner, name)  # for its signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._around():
+            return self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._place

@@ -1,4 +1,4 @@
-"""Walks what the module and the callbacks hold, through any containers and helper objects."""
+"""Walks what the user's objects hold, through any containers and helper objects."""
 
 import collections
 import functools
@@ -31,6 +31,12 @@ _LEAVES = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
     *(MetricCollection, Dataset, DataLoader, Optimizer),
 )
+
+
+def holders_of(trainer: Any) -> list[object]:
+    """The user's objects, in which a step may keep its state."""
+    holders = trainer.lightning_module, *trainer.callbacks, getattr(trainer, "datamodule", None)
+    return [each for each in holders if each is not None]
 
 
 def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tuple[Path, Any]]:

@@ -14,7 +14,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gather._lightning import require
 from lightning_gather.metrics import fuse_sync, has_joint_sync
-from lightning_gather.strategies._attributes import walk_attributes
+from lightning_gather.strategies._attributes import holders_of, walk_attributes
 
 
 def find_metrics(trainer: Trainer, *, fuse: bool = False) -> list[Metric]:
@@ -22,10 +22,9 @@ def find_metrics(trainer: Trainer, *, fuse: bool = False) -> list[Metric]:
 
 
 def name_metrics(trainer: Trainer, *, fuse: bool) -> dict[str, Metric]:
-    """Every metric that the module or a callback leads to, once, by its path."""
-    holders = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    """Every metric that the module, a callback or the datamodule leads to, once, by its path."""
     found: dict[int, tuple[str, Metric]] = {}
-    for path, value in walk_attributes(trainer, holders):
+    for path, value in walk_attributes(trainer, holders_of(trainer)):
         if issubclass(type(value), Metric | MetricCollection):
             if fuse:
                 fuse_for_trainer(value)

@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from lightning.pytorch import Trainer
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from lightning_gather._lightning import overridden
-from lightning_gather.strategies._attributes import walk_attributes
+from lightning_gather._lightning import enclosed
+from lightning_gather.strategies._attributes import holders_of, walk_attributes
 from lightning_gather.strategies._metrics import updates_dropped
 
 # These see only the updates that count, and what they do stays. Both are also steps of `forward`.
@@ -19,7 +18,7 @@ _DROPPED_CALLS = "forward", "update"
 
 
 class StandInMetrics:
-    """The metrics that the module and the callbacks hold as a stand-in step begins."""
+    """The metrics that the user's objects hold as a stand-in step begins."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -35,7 +34,7 @@ class StandInMetrics:
             for owner in self._owners:
                 for name in *_KEPT_CALLS, *_DROPPED_CALLS:
                     around = functools.partial(self._calling, name in _KEPT_CALLS)
-                    stack.enter_context(overridden(owner, name, _Enclosed(owner, name, around)))
+                    stack.enter_context(enclosed(owner, name, around))
             stack.enter_context(self._dropping)
             self._dropping.enter_context(updates_dropped(self._metrics))
             yield
@@ -63,25 +62,7 @@ class StandInMetrics:
                 self._depth -= 1
 
     def _find_owners(self) -> list[Module]:
-        trainer: Any = self._trainer
         kinds = Metric, MetricCollection
-        held = walk_attributes(trainer, [trainer.lightning_module, *trainer.callbacks])
+        held = walk_attributes(self._trainer, holders_of(self._trainer))
         members = (x for _, each in held if issubclass(type(each), kinds) for x in each.modules())
         return list({id(each): each for each in members if isinstance(each, kinds)}.values())
-
-
-class _Enclosed:
-    """A method that runs in a context. A copy or a pickle of its owner gets the plain method."""
-
-    def __init__(
-        self, owner: Module, name: str, around: Callable[[], contextlib.AbstractContextManager[Any]]
-    ) -> None:
-        self._place, self._around = (owner, name), around
-        self.__wrapped__ = getattr(owner, name)  # for its signature
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._around():
-            return self.__wrapped__(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, self._place

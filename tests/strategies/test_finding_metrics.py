@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric, MetricCollection
 
+from lightning_gather import all_gather
 from lightning_gather.strategies._attributes import walk_attributes
 from lightning_gather.strategies._metrics import find_metrics
 from tests.strategies.models import Scripted, numbers
@@ -106,3 +107,29 @@ def compute_in_a_hook():
 
 def test_a_metric_that_nothing_holds_is_fused_as_it_syncs(ranks):
     assert ranks.run(compute_in_a_hook) == [[0, 0, 1]] * 3
+
+
+class Scoring(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.mean = MeanMetric()
+
+    def test_dataloader(self):
+        return numbers(7, 1)
+
+
+class ScoredByItsData(Scripted):
+    def test_step(self, batch):
+        all_gather(batch)
+        self.trainer.datamodule.mean.update(batch)
+
+    def on_test_epoch_end(self):
+        self.log("mean", self.trainer.datamodule.mean.compute())
+
+
+def score_in_the_datamodule():
+    return make_trainer().test(ScoredByItsData(), Scoring(), verbose=False)
+
+
+def test_a_metric_of_the_datamodule_holds_no_stand_in(ranks):
+    assert ranks.run(score_in_the_datamodule) == [[{"mean": 3}]] * 3

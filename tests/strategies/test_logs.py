@@ -1,5 +1,7 @@
 """`self.log` over several ranks: values are matched by name."""
 
+import pickle
+
 import lightning as L
 import pytest
 import torch
@@ -161,6 +163,17 @@ def test_sync_logs_makes_early_stopping_follow_all_samples(ranks):
     assert stop_early(False) == (4, pytest.approx(-0.6))
     assert ranks.run(stop_early, True) == [(4, pytest.approx(-0.6))] * 3
     assert ranks.run(stop_early, False) == [(2, 1), (2, -1), (2, -1)]
+
+
+def pickle_the_monitor(module, batch):
+    module.log("loss", 1.0, **SYNCED)
+    assert pickle.loads(pickle.dumps(module.trainer.early_stopping_callback)).patience == 5
+
+
+def test_a_monitor_can_be_pickled_during_a_fit(ranks):
+    callbacks = [EarlyStopping("loss", patience=5)]
+    results = ranks.run(run_script, pickle_the_monitor, numbers(3, 1), "fit", callbacks=callbacks)
+    assert results == [({"loss": 1}, [])] * 3
 
 
 class ReadingAlone(Scripted):

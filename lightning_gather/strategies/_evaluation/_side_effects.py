@@ -12,7 +12,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from lightning_gather._torch_internals import count_writes
-from lightning_gather.strategies._attributes import CONTAINERS, Path, walk_attributes
+from lightning_gather.strategies._attributes import CONTAINERS, Path, holders_of, walk_attributes
 
 _MOST_COMPARED = 2**16  # elements; a larger array is taken for data
 
@@ -84,10 +84,8 @@ def _is_same(copy: Tensor, tensor: Tensor | None) -> bool:
 
 
 def _users_objects(trainer: Trainer) -> list[object]:
-    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
     bar = trainer.progress_bar_callback
-    others = (each for each in callbacks if each is not bar and not handles_stand_ins(each))
-    return [trainer.lightning_module, *others]
+    return [each for each in holders_of(trainer) if each is not bar and not handles_stand_ins(each)]
 
 
 def handles_stand_ins(callback: object) -> bool:

@@ -67,6 +67,11 @@ class Stream(IterableDataset):
         return iter(self.by_rank[dist.get_rank()])
 
 
+class Dropping(DataLoader):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() if 1 not in batch)
+
+
 def write(path, loaders, strategy="stock", report=per_sample, **options):
     """The warnings of a prediction into ``path``."""
     trainer = make_trainer(strategy, callbacks=[GatherPredictionWriter(path, **options)])

@@ -11,6 +11,7 @@ from lightning_gather import GatherMismatchError
 from lightning_gather.callbacks import GatherOutputs
 from lightning_gather.callbacks._collecting import _in_memory
 from tests.callbacks.models import (
+    Dropping,
     Reporter,
     Stream,
     loader,
@@ -111,6 +112,21 @@ def test_a_scalar_of_a_batch_of_one_follows_its_id(ranks):
 def test_a_squeeze_survives_the_batches_of_one_that_sharding_makes(ranks):
     outputs, warned = ranks.run(run, loader(14, 2), report=torch.squeeze)[0]
     assert (outputs.tolist(), warned) == (list(range(14)), [])
+
+
+def squeezed_list(ids):
+    return ids.squeeze().tolist()
+
+
+def test_so_does_a_list_made_of_a_squeezed_tensor(ranks):
+    assert ranks.run(run, loader(14, 2), report=squeezed_list)[0] == (list(range(14)), [])
+
+
+@pytest.mark.parametrize("strategy", ["ours", "stock"])
+def test_a_loader_that_drops_a_batch_gets_a_warning_on_that_rank(ranks, strategy):
+    results = ranks.run(run, Dropping(range(9)), strategy)
+    first, (warning,), last = (warned for _, warned in results)
+    assert (first, last, "fewer batches than its sampler" in warning) == ([], [], True)
 
 
 def doubled(ids):

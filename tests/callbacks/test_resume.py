@@ -19,7 +19,7 @@ from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
 from lightning_gather.callbacks._files import _atomic, _final_write, append_record
 from lightning_gather.callbacks._resuming import _journal
 from lightning_gather.samplers import GlobalBatchSampler
-from tests.callbacks.models import Reporter, Stream, read
+from tests.callbacks.models import Dropping, Reporter, Stream, read
 from tests.checks import error_of, the_same_error
 from tests.trainers import make_trainer
 
@@ -89,6 +89,7 @@ def contents(folder):
         ("a.parquet", {}, [range(10, 30)]),
         ("a.npy", {"keys": "embedding", "id_key": "id"}, [range(10, 30)]),
         ("a.parquet", {"sizes": (4, 30, 3)}, [[], range(10, 30), range(3)]),
+        (f"{'long' * 15}.parquet", {"sizes": (4, 30)}, [[], range(10, 30)]),
         ("a.parquet", {"batching": {"batch_size": None}}, [range(11, 30)]),
         (
             "a.parquet",
@@ -218,6 +219,7 @@ def refuse(path, strategy, loader, *others):
         (("stock", DataLoader(range(9))), "the Trainer runs DDPStrategy on 3 ranks"),
         (("ours", DataLoader(Stream())), "map-style dataset"),
         (("ours", range(9)), "map-style dataset"),
+        (("ours", Dropping(range(9))), "has its own __iter__"),
         (("ours", DataLoader(range(9)), GatherOutputs()), "GatherOutputs would then lack"),
     ],
 )

@@ -95,6 +95,20 @@ def test_the_advice_fits_the_loader(ranks, advice):
     assert (advice in warning, others) == (True, [])
 
 
+class Dropping(DataLoader):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() if 4 not in batch)
+
+
+def dropping():
+    return Dropping(range(7))
+
+
+def test_a_dropped_batch_that_hides_a_stand_in_gets_a_warning(ranks):
+    first, (warning,), last = (warned for _, warned in ranks.run(average, dropping))
+    assert (first, last, "whose __iter__ drops batches" in warning) == ([], [], True)
+
+
 def predict_global_batches():
     outputs = GatherOutputs()
     make_trainer(callbacks=[outputs]).predict(Judge(), by_length(GlobalBatchSampler))

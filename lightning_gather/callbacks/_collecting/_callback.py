@@ -17,6 +17,7 @@ from lightning_gather._lightning import (
     empty_ranks_kept_in_step,
     find_layout,
     is_plain_batching,
+    may_stray_from_sampler,
     own_draw,
     running_loaders,
     unwrapped_batches,
@@ -28,12 +29,17 @@ _SHUFFLED_APART = (
     "each rank shuffles the loader in its own way, so some samples will be missing and others "
     "repeated. Turn shuffling off, seed all ranks alike, or use GatherDDPStrategy"
 )
+_DROPPED_BATCHES = (
+    "a loader gave fewer batches than its sampler, so the outputs may be out of order and hold "
+    "repeated samples. Return an id for each sample and pass id_key"
+)
 
 
 class _Epoch(NamedTuple):
     comm: CommContext
     collectors: Sequence[Any]  # by loader
     sure_steps: list[int]  # by loader, how many steps every rank is sure to take
+    due_steps: list[int]  # by loader, this rank's fewest steps if the order is to be trusted
 
 
 def _hook(method: Callable[..., None], stage: str) -> Any:
@@ -110,7 +116,14 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         draws = [own_draw(loader) for group, _ in loaders for loader in group]
         steps_by_rank, draws_by_rank = zip(*comm.handshake(call, [own_steps, draws]), strict=True)
         sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
-        self._epochs[stage] = _Epoch(comm, collectors, sure_steps)
+        trusts_layout = stage != "train" and comm.size > 1 and self.id_key is None
+        due_steps = [
+            _count_real_steps(layout, most)
+            if trusts_layout and layout and any(map(may_stray_from_sampler, group))
+            else 0
+            for (layout, _, _), (group, most) in zip(selections, loaders, strict=True)
+        ]
+        self._epochs[stage] = _Epoch(comm, collectors, sure_steps, due_steps)
         if stage != "train" and comm.rank == 0 and any(each != draws for each in draws_by_rank):
             self._warn(_SHUFFLED_APART)
 
@@ -126,7 +139,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     ) -> None:
         if stage not in self._epochs:  # training that resumes in mid-epoch has no start
             self._start(stage, trainer, pl_module)
-        comm, collectors, sure_steps = self._epochs[stage]
+        comm, collectors, sure_steps, _ = self._epochs[stage]
         collector: Collector = collectors[dataloader_idx]
         had_failed = collector.failure is not None
         if stage == "train" and not getattr(trainer.strategy, "exact_train", False):
@@ -149,8 +162,11 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         if stage not in self._epochs:  # training resumed at the very end of an epoch
             return
+        comm, collectors, _, due_steps = self._epochs[stage]
+        if any(each.steps < due for each, due in zip(collectors, due_steps, strict=True)):
+            self._warn(_DROPPED_BATCHES)
         try:
-            self._deliver(stage, trainer, *self._epochs[stage][:2])
+            self._deliver(stage, trainer, comm, collectors)
         finally:
             self._close(stage)
 
@@ -190,6 +206,12 @@ def context_of(trainer: Trainer) -> CommContext:
             "made no process group, so their outputs cannot be gathered."
         )
     return comm
+
+
+def _count_real_steps(layout: Layout, most: float) -> int:
+    """All but the stand-ins, which the strategy may leave out."""
+    steps = int(min(most, len(layout.batch_sizes)))
+    return steps - sum(layout.is_padding(step) for step in layout.short_steps if step < steps)
 
 
 def _common_layout(loaders: Sequence[Any], comm: CommContext) -> Layout | None:

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather._comm import LOCAL, get_world_context
-from lightning_gather._lightning import DrawnLoader
+from lightning_gather._lightning import DrawnLoader, may_stray_from_sampler
 from lightning_gather.callbacks._collecting import Selection
 from lightning_gather.callbacks._files import Destination
 from lightning_gather.callbacks._resuming._fingerprint import batches_checksum, weights_checksum
@@ -100,6 +100,12 @@ def _check_loader(loader: Any) -> None:
         raise ValueError(
             "resume=True needs a DataLoader over a map-style dataset, whose finished samples it "
             f"can skip, but got a {type(held).__name__}."
+        )
+    if may_stray_from_sampler(loader):
+        raise ValueError(
+            f"resume=True cannot tell which samples are in the batches of a {type(loader).__name__}"
+            ", which has its own __iter__. Use a DataLoader, and move that work to its collate_fn "
+            "or to the step."
         )
     if not getattr(loader, "in_order", True):
         raise ValueError("resume=True needs a loader whose batches arrive in order: in_order=True.")

@@ -72,7 +72,7 @@ class StepSynchronizer:
         batches = self._loop.batches()
         fetched = next(batches, None)
         for index, (layout, limit) in enumerate(zip(layouts, limits, strict=True)):
-            self._layout, self._is_borrowing = layout, False
+            self._layout, self._is_borrowing, steps = layout, False, 0
             if layout is None:
                 own = fetched if fetched is not None and fetched.dataloader_idx == index else None
                 yield from self._start_stream(own, index)
@@ -80,8 +80,12 @@ class StepSynchronizer:
                 self._short_steps.extend(step for step in layout.short_steps if step < limit)
                 self._has_empty_ranks = len(self._short_steps) == min(len(layout.starts), limit)
             while fetched is not None and fetched.dataloader_idx == index:
+                steps = fetched.batch_idx + 1
                 yield fetched
                 fetched = next(batches, None)
+            loader = self._loop.loaders[index]
+            if text := _warnings.of_dropped_batches(loader, layout, limit, steps):
+                self._warn(text, text)
             self._end_loader(index)
 
     def run_step(self, step: Callable[[], None], batch_idx: int, dataloader_idx: int) -> None:

@@ -6,7 +6,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_gather._lightning import Layout, is_plain_batching, unwrapped_batches
+from lightning_gather._lightning import (
+    Layout,
+    is_plain_batching,
+    may_stray_from_sampler,
+    unwrapped_batches,
+)
 from lightning_gather.strategies._evaluation._sharding import SizedBatches, equal_steps_layout
 
 
@@ -57,6 +62,19 @@ def of_ignored_batch_sampler(loader: Any) -> str | None:
     return (
         f"cannot shard a {type(loader).__name__}, whose __iter__ does not read its batch_sampler, "
         "so some samples were repeated. Take the batches from super().__iter__()"
+    )
+
+
+def of_dropped_batches(loader: Any, layout: Layout | None, limit: float, steps: int) -> str | None:
+    """A stand-in is known by its place, so it passes for a sample once an earlier batch is gone."""
+    if layout is None or not may_stray_from_sampler(loader):
+        return None
+    has_stand_in = any(map(layout.is_padding, layout.short_steps))
+    if not has_stand_in or steps >= min(limit, len(layout.batch_sizes)):
+        return None
+    return (
+        f"cannot shard a {type(loader).__name__}, whose __iter__ drops batches, so a sample may be "
+        "repeated. Yield every batch, and skip it in the step"
     )
 
 

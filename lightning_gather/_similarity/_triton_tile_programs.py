@@ -85,10 +85,11 @@ def visit(
     visible = is_row[:, None] & is_column[None, :] & (rows[:, None] + diagonal != columns[None, :])
     if ceilings is not None:
         visible &= judged <= tl.load(ceilings + rows, is_row, 0.0)[:, None]
-    if row_keys is not None:
-        visible &= ~_are_equal(row_keys, column_keys, rows, columns, is_row, is_column)
+    if row_keys is not None:  # Triton 3.2's interpreter has no `~`
+        visible &= _are_equal(row_keys, column_keys, rows, columns, is_row, is_column) == 0
     if row_more_keys is not None:
-        visible &= ~_are_equal(row_more_keys, column_more_keys, rows, columns, is_row, is_column)
+        is_same = _are_equal(row_more_keys, column_more_keys, rows, columns, is_row, is_column)
+        visible &= is_same == 0
     has_target = visible
     if row_labels is not None:
         has_target &= _are_equal(row_labels, column_labels, rows, columns, is_row, is_column)

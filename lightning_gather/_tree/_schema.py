@@ -18,6 +18,10 @@ from lightning_gather._tree._values import decode_values, encode_values
 
 MAX_VALUES = 2**24
 _COUNT_ALL_AT = 2**14
+_WITHOUT_PICKLE = (
+    " Convert it to tensors, arrays, strings or numbers. The gathers and GatherOutputs also take"
+    " allow_pickle=True."
+)
 _to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 Node: TypeAlias = Branch | int | None  # a container of nodes, an index into a list, or nothing
@@ -110,7 +114,7 @@ def _encode_at(path: str, value: Any, allow_pickle: bool) -> tuple[Leaf, Tensor]
     try:
         return encode_leaf(value, allow_pickle)
     except TypeError as error:
-        hint = "" if allow_pickle else " Convert it to tensors, arrays, strings or numbers."
+        hint = "" if allow_pickle else _WITHOUT_PICKLE
         raise TypeError(f"{path} cannot be gathered: {error}.{hint}") from error
     except Exception as error:
         raise ValueError(f"{path} cannot be gathered: {error}.") from error

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_gather._comm import StepState, use_step
 from lightning_gather.losses import NegativeQueue
@@ -67,11 +68,13 @@ def fit_and_resume(model, batches, path):
     first, second = copy.deepcopy(model), copy.deepcopy(model)
     if dist.is_initialized():
         batches = [own_rows(batch, (2, 2, 2)) for batch in batches]
-    trainer = make_trainer("stock")
-    trainer.fit(first, iter(batches[:1]))
+    halves = [DataLoader(half, batch_size=None) for half in (batches[:2], batches[2:])]
+    trainer = make_trainer("stock", use_distributed_sampler=False)
+    trainer.fit(first, halves[0])
     trainer.save_checkpoint(path)
     assert len(second.queue.keys) == 0
-    make_trainer("stock", max_epochs=2).fit(second, iter(batches[1:]), ckpt_path=path)
+    trainer = make_trainer("stock", max_epochs=2, use_distributed_sampler=False)
+    trainer.fit(second, halves[1], ckpt_path=path)
     return dict(second.state_dict())
 
 

@@ -42,12 +42,13 @@ def on_the_cpu():
     import deepspeed
     from lightning.pytorch.strategies import deepspeed as host
 
+    backend = importlib.import_module("deepspeed.comm.torch")  # the attribute is torch itself
     initialize = deepspeed.initialize
     with (
         mock.patch.object(host, "CUDAAccelerator", object),
         mock.patch.object(host, "_validate_device_index_selection"),
         mock.patch.object(deepspeed, "initialize", lambda args, **rest: initialize(**rest)),
-        mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None),
+        mock.patch.object(backend, "build_shm_op", return_value=None),
     ):
         yield
 

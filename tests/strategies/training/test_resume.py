@@ -6,6 +6,7 @@ import random
 import signal
 from unittest import mock
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -289,20 +290,22 @@ def resume_after_signals(folder):
     def quiet():
         return Signalled(lambda trainer: None)
 
+    # Lightning 2.4 would repeat a validation that came just before the checkpoint.
+    train = functools.partial(run, val_check_interval=3 if lightning.__version__ < "2.5" else 2)
     streams = functools.partial(own_stream, [7, 3, 1], 2, Stateful)
     for name, make_loader in {"map": shuffling, "streams": streams}.items():
-        whole = run(make_loader, model=quiet)
+        whole = train(make_loader, model=quiet)
         saving = {"callbacks": [OnExceptionCheckpoint(folder, name)], "enable_checkpointing": True}
         with pytest.raises(SIGTERMException):
-            run(make_loader, model=lambda: Signalled(stop), **saving)
+            train(make_loader, model=lambda: Signalled(stop), **saving)
         with (
             mock.patch.dict(os.environ, SLURM_JOB_ID="1"),
             mock.patch.object(signal_connector, "call", return_value=0) as scontrol,
         ):
-            run(make_loader, model=lambda: Signalled(requeue), default_root_dir=folder / name)
+            train(make_loader, model=lambda: Signalled(requeue), default_root_dir=folder / name)
         assert scontrol.call_count == (dist.get_rank() == 0)
         for path in folder / f"{name}.ckpt", folder / name / "hpc_ckpt_1.ckpt":
-            resumed = run(make_loader, path, model=quiet)
+            resumed = train(make_loader, path, model=quiet)
             assert_close(weights_of(resumed), weights_of(whole))
             assert resumed.total.compute() == whole.total.compute()
 

@@ -117,8 +117,9 @@ class TileLoop:
                     yield _Place(kernels, rows, columns)
 
     def _multiply(self, place: _Place, memory: Tensor) -> Tile:
-        (kernels, rows, columns), shape = place, place.shape
-        layers = memory[: math.prod(shape)].view(shape)[..., : _length(columns)].unbind()
+        (kernels, rows, columns), (count, height, stride) = place, place.shape
+        starts = (memory.storage_offset() + layer * height * stride for layer in range(count))
+        layers = [memory.as_strided((height, _length(columns)), (stride, 1), at) for at in starts]
         for out, logits in zip(layers, (kernels.matrix.logits, kernels.matrix.reference)):  # noqa: B905
             assert logits is not None
             left, right = logits.rows.values[rows], logits.columns.values[columns].T

@@ -58,6 +58,7 @@ class TorchKernels:
         self._keys = [_comparable(keys, rows.dtype) for keys in matrix.mask.keys]
         self._labels = matrix.labels and _comparable(matrix.labels, rows.dtype)
         self._spares: dict[int, Tensor] = {}
+        self._selected: dict[tuple[int, int, int], Softmax] = {}
 
     def product_scale(self, logits: Logits) -> float:
         is_free = logits.rows.factors is None and not isinstance(logits.scale, Tensor)
@@ -84,7 +85,8 @@ class TorchKernels:
             parts = [powers.sum(dim).log2_() for _, dim in sides]
             parts = [part.add_(self._shift) for part in parts] if self._shift else parts
         for (softmax, _), part in zip(sides, parts, strict=True):
-            log_add(softmax.sums[LOG_SUM], part, softmax.sums[LOG_SUM])
+            so_far = softmax.sums[LOG_SUM]
+            log_add(so_far, part, so_far)
 
     def weights(self, tile: Tile) -> tuple[Tensor, Tensor | None]:
         if not tile.is_kept:
@@ -167,7 +169,13 @@ class TorchKernels:
     def _sides(self, tile: Tile) -> list[tuple[Softmax, int]]:
         """The tile's part of each softmax, and the dimension that it sums over."""
         sides = (self.matrix.by_row, tile.rows, 1), (self.matrix.by_column, tile.columns, 0)
-        return [(softmax.select(span), dim) for softmax, span, dim in sides if softmax]
+        return [(self._select(softmax, span, dim), dim) for softmax, span, dim in sides if softmax]
+
+    def _select(self, softmax: Softmax, span: slice, dim: int) -> Softmax:
+        """Once for all tiles of a span: on a CPU, making views takes a few percent of a tile."""
+        if (key := (dim, span.start, span.stop)) not in self._selected:
+            self._selected[key] = softmax.select(span)
+        return self._selected[key]
 
     def _masked_logits(self, tile: Tile) -> Tensor:
         logits, mask = _apply_scale(tile, self.matrix.logits), self.matrix.mask

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from lightning_gather import metrics
@@ -57,11 +57,15 @@ def fit(ckpt_path=None, **options):
     return dict(model.state_dict()) | {"rows.sum_value": model.rows.compute()}
 
 
+def save_after_two_steps(trainer, *_):
+    if trainer.global_step == 2:
+        trainer.save_checkpoint(FOLDER / "mid-epoch.ckpt")
+
+
 def store_training():
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(RankPool(scratch)) as pool:
-        saving = ModelCheckpoint(scratch, "{step}", every_n_train_steps=2, save_top_k=-1)
-        weights, _ = pool.run(fit, callbacks=[saving], enable_checkpointing=True, world=2)
-        shutil.copy(f"{scratch}/step=2.ckpt", FOLDER / "mid-epoch.ckpt")
+        saving = LambdaCallback(on_train_batch_end=save_after_two_steps)
+        weights, _ = pool.run(fit, callbacks=[saving], world=2)
     torch.save(weights, FOLDER / "uninterrupted.pt")
 
 

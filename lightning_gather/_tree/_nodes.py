@@ -21,11 +21,12 @@ class Rows(list[Any]):
     Ranks may hold different numbers of items, and each item may have a shape of its own. A gather
     joins the lists end to end.
 
-    >>> import torch
-    >>> from lightning_gather import all_gather
-    >>> boxes = all_gather(Rows([torch.zeros(3, 4), torch.zeros(1, 4)]))
-    >>> [tuple(image.shape) for image in boxes]
-    [(3, 4), (1, 4)]
+    Examples:
+        >>> import torch
+        >>> from lightning_gather import all_gather
+        >>> boxes = all_gather(Rows([torch.zeros(3, 4), torch.zeros(1, 4)]))
+        >>> [tuple(image.shape) for image in boxes]
+        [(3, 4), (1, 4)]
     """
 
     def __reduce__(self) -> tuple[type, tuple[list[Any]]]:

@@ -12,6 +12,7 @@ def collect_garbage(worker):
 
 
 def fork_after_a_fit():
+    gc.collect()  # what earlier tests have left in this process
     gc.disable()
     try:
         for exact in False, True:

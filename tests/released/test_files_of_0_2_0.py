@@ -3,6 +3,7 @@
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -45,6 +46,7 @@ def test_training_resumes_in_mid_epoch(ranks, world):
         assert_close(weights, torch.load(FOLDER / "uninterrupted.pt"))
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="holds arrays of numpy 2")
 def test_a_prediction_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(FOLDER / "predictions.parquet.resume", "predictions.parquet.resume")

@@ -12,8 +12,8 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from harness import launch, print_heading, print_row, slowest, time_in_turns
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from live_ranks import LiveRanks
 from torch.utils.data import DataLoader
 
 from lightning_gather.strategies import GatherDDPStrategy
@@ -53,13 +53,6 @@ class EpochEndTimer(L.Callback):
 
     def on_validation_end(self, *_):
         self.seconds.append(time.perf_counter() - self.start)
-
-
-class LiveRanks(LightningEnvironment):
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return dist.get_rank()
 
 
 def make_trainer(name, *callbacks):

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from live_ranks import LiveRanks
 from torch.utils.data import DataLoader
 
 from lightning_gather.callbacks import GatherOutputs, GatherPredictionWriter
@@ -28,13 +28,6 @@ from lightning_gather.strategies import GatherDDPStrategy
 
 WIDTH = 512
 SHUFFLE = 2**31 - 1  # a prime, so that id = index * SHUFFLE % samples is a permutation
-
-
-class LiveRanks(LightningEnvironment):
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return dist.get_rank()
 
 
 class Embedder(L.LightningModule):

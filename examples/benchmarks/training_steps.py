@@ -14,8 +14,8 @@ import harness
 import lightning as L
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from live_ranks import LiveRanks
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather.strategies import GatherDDPStrategy
@@ -26,13 +26,6 @@ STRATEGIES = {
     "by default": GatherDDPStrategy,
     "exact_train": functools.partial(GatherDDPStrategy, exact_train=True),
 }
-
-
-class LiveRanks(LightningEnvironment):
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return dist.get_rank()
 
 
 class Stream(IterableDataset):

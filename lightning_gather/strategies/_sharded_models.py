@@ -85,5 +85,11 @@ class ShardedModelMixin(_Host):
         return modules
 
 
+def is_model_sharded(strategy: Any) -> bool:
+    """Whether a forward pass gathers parameters from the other ranks."""
+    is_zero_3 = getattr(strategy, "zero_stage_3", False)
+    return is_zero_3 or any(map(is_sharded, strategy.model.modules()))
+
+
 def _average(comm: CommContext, gradient: Tensor) -> Tensor:
     return comm.all_reduce(gradient.reshape(-1) / comm.size).view_as(gradient)

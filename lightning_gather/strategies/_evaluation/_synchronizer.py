@@ -4,14 +4,12 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_gather._comm import CommContext, DirectCall, watch_collectives
 from lightning_gather._errors import GatherMismatchError
 from lightning_gather._lightning import FetchedBatch, Layout, RunningLoop
-from lightning_gather._torch_internals import is_sharded
 from lightning_gather.strategies._evaluation import _warnings
 from lightning_gather.strategies._evaluation._direct_calls import (
     check_stand_in_call,
@@ -27,6 +25,7 @@ from lightning_gather.strategies._metrics import (
     name_metrics,
     needs_equal_updates,
 )
+from lightning_gather.strategies._sharded_models import is_model_sharded
 
 _END = "the end of dataloader"
 _ADVICE = (
@@ -58,7 +57,7 @@ class StepSynchronizer:
     ) -> None:
         self._trainer, self._comm, self._loop = trainer, comm, loop
         self._fuse_metrics, self._warn = fuse_metrics, warn
-        self._is_model_sharded = _is_model_sharded(trainer.strategy)
+        self._is_model_sharded = is_model_sharded(trainer.strategy)
         self.has_sat_out = False  # whether this rank took no step at all in some loader
         # Of the running loader:
         self._layout: Layout | None = None
@@ -199,9 +198,3 @@ def add_advice(error: BaseException) -> None:
     calls = error.calls if isinstance(error, GatherMismatchError) else ()
     if any(call.startswith(_END) for call in calls):
         error.args = (str(error) + _ADVICE,)
-
-
-def _is_model_sharded(strategy: Any) -> bool:
-    """Whether a forward pass gathers parameters from the other ranks."""
-    is_zero_3 = getattr(strategy, "zero_stage_3", False)
-    return is_zero_3 or any(map(is_sharded, strategy.model.modules()))

@@ -17,7 +17,7 @@ from torch import Tensor
 from lightning_gather._comm import CommContext, StepState, current_step
 from lightning_gather._errors import GatherMismatchError, name_sources
 from lightning_gather._lightning import losses_withheld, overridden
-from lightning_gather._torch_internals import is_sharded
+from lightning_gather.strategies._sharded_models import is_model_sharded
 from lightning_gather.strategies._training._counting import RowCounter
 from lightning_gather.strategies._training._skipping import (
     collective_counter,
@@ -106,7 +106,7 @@ class ExactSteps:
         state.gathered = None
         if output is None and has_communicated and has_sync_batch_norm(self._module):
             state.has_loss_rows = True  # as with a loss, the other ranks' results now rest on them
-        if output is None and self._comm.size > 1 and self._is_model_sharded():
+        if output is None and self._comm.size > 1 and is_model_sharded(self._trainer.strategy):
             raise RuntimeError(
                 "training_step returned None, but every rank must take part in the forward and "
                 f"backward passes of a sharded model. {_HOW_TO_SKIP}"
@@ -116,7 +116,7 @@ class ExactSteps:
             return output
         parameters = [each for each in self._module.parameters() if each.requires_grad]
         if self.is_step_void():
-            is_needed = output is not None and self._is_model_sharded()
+            is_needed = output is not None and is_model_sharded(self._trainer.strategy)
             return output if is_needed else zero_loss(parameters)
         late = [each.has_loss_rows and not each.has_loss for each in reports]
         self._refuse(late, "returned None after it gave its rows to a loss or to SyncBatchNorm")
@@ -181,11 +181,6 @@ class ExactSteps:
                 f"On {name_sources(ranks)}, training_step {fault}. The other ranks' backward pass "
                 f"needs every rank's. {_HOW_TO_SKIP}"
             )
-
-    def _is_model_sharded(self) -> bool:
-        strategy: Any = self._trainer.strategy
-        is_zero_3 = getattr(strategy, "zero_stage_3", False)
-        return is_zero_3 or any(map(is_sharded, strategy.model.modules()))
 
 
 def weighted_backward(backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -45,6 +45,7 @@ nav:
       - reference.md
       - troubleshooting.md
       - performance.md
+      - changelog.md
   - Contribute:
       - architecture.md
       - development.md

@@ -17,6 +17,7 @@ from lightning_gather._similarity._interface import (
     VectorKernels,
 )
 from lightning_gather._similarity._loop import TileLoop
+from lightning_gather._similarity._maxsim import add_query_gradient, best_tokens, document_gradient
 from lightning_gather._similarity._products import operand_dtype
 from lightning_gather._similarity._selection import select_best, sort_best_first
 from lightning_gather._similarity._sums import (
@@ -26,6 +27,7 @@ from lightning_gather._similarity._sums import (
     TARGET_LOGITS,
     new_sums,
 )
+from lightning_gather._similarity._tokens import checked_mask, starts_of, sum_spans, to_device
 from lightning_gather._similarity._topk import MaskedPairs, TopK, choose_tile, topk
 
 __all__ = [
@@ -45,13 +47,20 @@ __all__ = [
     "TileLoop",
     "TopK",
     "VectorKernels",
+    "add_query_gradient",
+    "best_tokens",
     "check_impl",
+    "checked_mask",
     "choose_tile",
     "choose_tile_kernels",
     "choose_vector_kernels",
+    "document_gradient",
     "new_sums",
     "operand_dtype",
     "select_best",
     "sort_best_first",
+    "starts_of",
+    "sum_spans",
+    "to_device",
     "topk",
 ]

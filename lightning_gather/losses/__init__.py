@@ -5,6 +5,7 @@ from lightning_gather.losses._functional import clip_loss, nt_xent_loss, siglip_
 from lightning_gather.losses._grad_cache import chunked_forward
 from lightning_gather.losses._info_nce import info_nce_loss
 from lightning_gather.losses._matryoshka import MatryoshkaLoss
+from lightning_gather.losses._maxsim import MaxSimLoss, maxsim_loss
 from lightning_gather.losses._modules import (
     CLIPLoss,
     InfoNCELoss,
@@ -18,6 +19,7 @@ __all__ = [
     "CLIPLoss",
     "InfoNCELoss",
     "MatryoshkaLoss",
+    "MaxSimLoss",
     "NTXentLoss",
     "NegativeQueue",
     "SigLIPLoss",
@@ -26,6 +28,7 @@ __all__ = [
     "clip_loss",
     "distillation_loss",
     "info_nce_loss",
+    "maxsim_loss",
     "nt_xent_loss",
     "siglip_loss",
     "supcon_loss",

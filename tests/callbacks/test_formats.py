@@ -129,3 +129,15 @@ def test_what_a_file_cannot_hold_is_named(tmp_path, name, steps, words):
         write(tmp_path / name, **by_step(*steps))
     assert words in str(caught.value)
     assert list(tmp_path.iterdir()) == []
+
+
+def real_tokens(ids):
+    states = ids[:, None, None] + torch.arange(12.0).view(4, 3)
+    return Rows(row[: i % 5].bfloat16() for i, row in zip(ids.tolist(), states, strict=True))
+
+
+def test_embeddings_for_each_token_are_stored_without_padding(ranks, tmp_path):
+    ranks.run(write, tmp_path / "a.parquet", loader(11), "ours", real_tokens)
+    column = pq.read_table(tmp_path / "a.parquet")["prediction"]
+    assert column.type == pa.list_(FLOATS)
+    assert column.to_pylist() == [row.tolist() for row in real_tokens(torch.arange(11))]

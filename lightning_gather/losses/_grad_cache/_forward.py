@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +38,7 @@ def chunked_forward(
     chunk_group: ProcessGroup | None = None,
     chunk_mask: str | None = None,
     chunk_modules: nn.Module | Iterable[nn.Module] | None = None,
+    chunk_pad_value: float | None = None,
     **kwargs: Any,
 ) -> Output:
     """``encoder(*args, **kwargs)``, with the activations of only one chunk alive at a time.
@@ -57,9 +58,11 @@ def chunked_forward(
             default is the strategy's group, or else the world.
         chunk_mask: The name of the ``(rows, length)`` padding mask among the inputs, which is 0 for
             padding. Rows of like length then share a chunk, and each chunk loses the padding at
-            both ends. The output keeps the input's order, and must be pooled over the tokens.
+            both ends. The output keeps the input's order.
         chunk_modules: The module or modules that the encoder uses. Only sharded or compiled ones
             that are not the encoder, its object or its variables need to be named.
+        chunk_pad_value: With ``chunk_mask``, outputs for each token come back in the shape
+            ``(rows, length, ...)``, with this value wherever the mask is 0.
 
     Examples:
         >>> encoder, batch = nn.Linear(8, 2), torch.randn(100, 8)
@@ -71,6 +74,7 @@ def chunked_forward(
     comm = get_context(chunk_group) if must_agree else LOCAL
     with comm.preparing(_CALL):
         _check_arguments(encoder, chunk_size, kwargs)
+        _check_pad_value(chunk_pad_value, chunk_mask)
         tensors = _tensors_in((args, kwargs))
         mask = None if chunk_mask is None else find_mask(chunk_mask, encoder, args, kwargs)
         rows = count_rows(tensors if mask is None else [mask])
@@ -90,7 +94,7 @@ def chunked_forward(
         return map_tensors(torch.clone, encoder(*own_args, **own_kwargs))
 
     if not torch.is_grad_enabled():
-        return join_outputs(list(map(encode, chunks.tensors)), chunks)
+        return join_outputs(list(map(encode, chunks.tensors)), chunks, chunk_pad_value)
     outputs, unforeseen = run_with_replay(encode, chunks.tensors, modules)
     if not must_agree and any(map(communicates, unforeseen)) and get_context().size > 1:
         warnings.warn(
@@ -106,7 +110,7 @@ def chunked_forward(
             "(rows, length), with chunk_mask.",
             stacklevel=2,
         )
-    return join_outputs(outputs, chunks)
+    return join_outputs(outputs, chunks, chunk_pad_value)
 
 
 def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> None:
@@ -119,6 +123,13 @@ def _check_arguments(encoder: Any, chunk_size: Any, kwargs: dict[str, Any]) -> N
             f"chunked_forward has no option {reserved[0]}, and keywords that start with chunk_ do "
             "not reach the encoder. Bind it to the encoder with functools.partial."
         )
+
+
+def _check_pad_value(pad_value: Any, mask_name: str | None) -> None:
+    if pad_value is not None and not isinstance(pad_value, Real):
+        raise TypeError(f"chunk_pad_value must be a number, but got a {type(pad_value).__name__}.")
+    if pad_value is not None and mask_name is None:
+        raise ValueError("chunk_pad_value needs chunk_mask, which says where the padding is.")
 
 
 def _tensors_in(data: Any) -> list[Tensor]:

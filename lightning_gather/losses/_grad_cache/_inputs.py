@@ -19,7 +19,8 @@ class Chunks:
     tensors: list[tuple[Tensor, ...]]  # for each chunk, its piece of every input tensor
     sizes: list[int]  # the rows in each chunk
     order: Tensor | None = None  # the input rows as the chunks hold them, if they were sorted
-    lengths: list[int] | None = None  # the token columns in each chunk, if any were dropped
+    mask: Tensor | None = None  # (rows, length), in the inputs' order
+    columns: list[slice] | None = None  # those of the mask that each chunk has kept
 
 
 def chunk_sizes(rows: int, chunk_size: int, count: int) -> list[int]:
@@ -39,9 +40,10 @@ def split_by_length(tensors: Sequence[Tensor], sizes: list[int], mask: Tensor) -
 
     ``mask`` is ``(rows, length)``. Padding between tokens stays, so that they keep their distances.
     """
-    if not mask.numel():
-        return split_rows(tensors, sizes)
     rows, length = mask.shape
+    if not mask.numel():
+        whole = [slice(0, length)] * len(sizes)
+        return Chunks(split_rows(tensors, sizes).tensors, sizes, None, mask, whole)
     columns, is_token = torch.arange(length, device=mask.device), mask != 0
     starts = torch.where(is_token, columns, length).amin(1)
     ends = torch.where(is_token, columns + 1, 0).amax(1)
@@ -53,15 +55,15 @@ def split_by_length(tensors: Sequence[Tensor], sizes: list[int], mask: Tensor) -
     chunks = split_rows([take(x, order) if x.shape[:1] == (rows,) else x for x in tensors], sizes)
     row_starts, row_ends = map(iter, spans.tolist())  # the one wait for the device
     has_tokens = [x.shape[:2] == mask.shape for x in tensors]
-    trimmed, lengths = [], []
+    trimmed, kept_columns = [], []
     for size, pieces in zip(sizes, chunks.tensors, strict=True):
         start = min(itertools.islice(row_starts, size), default=length)
         end = max(itertools.islice(row_ends, size), default=0)
         kept = slice(start, end) if start < end else slice(0, length)
         pairs = zip(pieces, has_tokens, strict=True)
         trimmed.append(tuple(x[:, kept].contiguous() if is_cut else x for x, is_cut in pairs))
-        lengths.append(kept.stop - kept.start)
-    return Chunks(trimmed, sizes, order, lengths if min(lengths) < length else None)
+        kept_columns.append(kept)
+    return Chunks(trimmed, sizes, order, mask, kept_columns)
 
 
 def take(tensor: Tensor, rows: Tensor | None) -> Tensor:

@@ -89,6 +89,23 @@ def test_values_for_each_token_are_refused(lengths):
         masked(encode, **padded(lengths, 4), chunk_size=2)
 
 
+@pytest.mark.parametrize("side", ["right", "left", "anywhere"])
+def test_a_pad_value_puts_tokens_back_into_their_columns(side):
+    draw, table = random.Random(0), nn.Embedding(10, 9, dtype=torch.float64)
+
+    def encode(input_ids, attention_mask):
+        states = table(input_ids) * attention_mask.cumsum(1)[..., None]
+        return {"states": states, "pooled": states.mul(attention_mask[..., None]).sum(1)}
+
+    for rows in (0, 1, 2, 5, 12, 13) * 2:
+        tokens = padded([draw.randint(0, 8) for _ in range(rows)], 8, side)
+        actual = masked(encode, **tokens, chunk_size=draw.randint(1, 6), chunk_pad_value=-2)
+        expected = encode(**tokens)
+        states = expected["states"].masked_fill(tokens["attention_mask"][..., None] == 0, -2)
+        assert_close(actual["pooled"], expected["pooled"])
+        assert_close(*(with_gradients(x, table.weight) for x in (actual["states"], states)))
+
+
 @pytest.mark.parametrize(
     ("inputs", "name", "kind", "words"),
     [

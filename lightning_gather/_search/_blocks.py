@@ -11,17 +11,20 @@ from tqdm.auto import tqdm
 from lightning_gather._comm import CommContext, short_name
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._search._corpus import Corpus
-from lightning_gather._search._shards import Shard
+from lightning_gather._search._shards import Chunk, Shard
 from lightning_gather._similarity import (
     MaskedPairs,
+    Tokens,
     TopK,
     choose_tile,
+    choose_token_tile,
     select_best,
     sort_best_first,
     topk,
 )
 
 _BLOCK_QUERIES = 8064  # each block reads and normalises the corpus anew
+_BLOCK_TOKENS = 2**15
 _MERGED_SCORES = 2**20  # the most that one rank receives for a block
 _QUIET_SECONDS = 10
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -64,21 +67,26 @@ def search_in_blocks(
     rounds = _split_queries(queries, k)
     # One shape on all ranks, since another would round equal scores differently.
     largest = max(sum(map(len, spans)) for spans in rounds)
-    shape = choose_tile(max(corpus.shard.counts), largest, queries.width, k, dtype, device)
+    sizes = max(corpus.shard.counts), largest, queries.width
+    if queries.longest is None or corpus.shard.longest is None:
+        shape = choose_tile(*sizes, k, dtype, device)
+    else:
+        shape = choose_token_tile(*sizes, (corpus.shard.longest, queries.longest), device)
     steps = math.ceil(max(corpus.shard.counts) / shape.documents)
     pair_starts = torch.cat([exclusions.counts.new_zeros(1), exclusions.counts.cumsum(0)])
     with _progress_bar(comm, call, len(rounds) * steps) as bar:
         for number, spans in enumerate(rounds):
             own = spans[comm.rank]
             with comm.preparing(call):
-                sent = _own_queries(queries, own).to(device, dtype)
-            block = comm.all_gather(call, sent) if comm.size > 1 else sent
+                sent = _own_queries(queries, own, device, dtype)
+            values, *lengths = comm.all_gather(call, sent) if comm.size > 1 else sent
             with comm.raise_together(call):
                 pairs = [range(pair_starts[each.start], pair_starts[each.stop]) for each in spans]
                 rows = torch.repeat_interleave(_take(exclusions.counts, spans))
                 limits = None if max_scores is None else _take(max_scores, spans)
+                values = values.to(device)
                 found = topk(
-                    block.to(device),
+                    Tokens(values, *lengths) if lengths else values,
                     _counted(corpus.tiles(shape.documents), bar),
                     k,
                     shape,
@@ -103,7 +111,9 @@ def _split_queries(queries: Shard, k: int) -> list[list[range]]:
     """Each rank's queries in each round. All ranks take part, so that all share the merging."""
     most = max(queries.counts)
     merged = most * len(queries.counts) * k
-    count = min(most, math.ceil(max(len(queries) / _BLOCK_QUERIES, merged / _MERGED_SCORES)))
+    tokens = len(queries) * (queries.longest or 0)
+    blocks = len(queries) / _BLOCK_QUERIES, tokens / _BLOCK_TOKENS, merged / _MERGED_SCORES
+    count = min(most, math.ceil(max(blocks)))
     return [
         [
             range(start + size * number // count, start + size * (number + 1) // count)
@@ -113,10 +123,18 @@ def _split_queries(queries: Shard, k: int) -> list[list[range]]:
     ]
 
 
-def _own_queries(queries: Shard, span: range) -> Tensor:
+def _own_queries(
+    queries: Shard, span: range, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """Their vectors, and for texts their numbers of tokens."""
+    rows = torch.arange(span.start, span.stop, device="cpu") - queries.own.start
     if not span:
-        return torch.empty(0, queries.width, dtype=queries.dtype, device="cpu")
-    return queries.take(torch.arange(span.start, span.stop, device="cpu") - queries.own.start)
+        values = torch.empty(0, queries.width, dtype=dtype, device=device)
+        return [values] if queries.longest is None else [values, rows]
+    own = queries.take(rows)
+    if isinstance(own, Tokens):
+        return [own.values.to(device, dtype), own.lengths]
+    return [own.to(device, dtype)]
 
 
 def _send_to_owners(
@@ -140,7 +158,7 @@ def _progress_bar(comm: CommContext, call: str, tiles: int) -> Any:
     return tqdm(None, short_name(call), tiles, unit="tile", delay=_QUIET_SECONDS, disable=is_hidden)
 
 
-def _counted(tiles: Iterable[tuple[Tensor, Tensor]], bar: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def _counted(tiles: Iterable[tuple[Chunk, Tensor]], bar: Any) -> Iterator[tuple[Chunk, Tensor]]:
     for tile in tiles:
         yield tile
         bar.update()

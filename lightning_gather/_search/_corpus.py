@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_gather._search._shards import Shard
+from lightning_gather._search._shards import Chunk, Shard
 from lightning_gather._tree import first_of_each_id
 
 
@@ -28,7 +28,7 @@ class Corpus:
             (self._rows,) = torch.where(is_first[own])
             self._keys = keys[own][self._rows]
 
-    def tiles(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def tiles(self, size: int) -> Iterator[tuple[Chunk, Tensor]]:
         for start in range(0, len(self._rows), size):
             part = slice(start, start + size)
             yield self.shard.take(self._rows[part]), self._keys[part]

@@ -2,24 +2,72 @@
 
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gather._precision import full_precision
+from lightning_gather._similarity import Tokens, checked_mask
 from lightning_gather._tree import Ids, read_ids
 
+Score = Literal["dot", "maxsim"]
 
-def check_embeddings(embeddings: Any, name: str) -> None:
+_MASK_NAMES = {"queries": "query_mask", "documents": "document_mask"}
+
+
+def check_score(score: Any) -> None:
+    if not isinstance(score, str) or score not in get_args(Score):
+        raise ValueError(f'score must be "dot" or "maxsim", but got {score!r}.')
+
+
+def check_embeddings(embeddings: Any, name: str, dims: tuple[str, ...] = ("rows", "width")) -> None:
     if not isinstance(embeddings, Tensor):
         raise TypeError(f"{name} must be a Tensor, but got a {type(embeddings).__name__}.")
+    if embeddings.is_nested or embeddings.layout != torch.strided:
+        kind, cure = (
+            ("nested", "unbind") if embeddings.is_nested else (embeddings.layout, "to_dense")
+        )
+        raise TypeError(f"{name} must be a dense Tensor, but got a {kind} one. Call .{cure}().")
     if embeddings.is_complex():
         raise TypeError(f"{name} must be real, but got {embeddings.dtype}.")
-    if embeddings.shape != (0,) and (embeddings.ndim != 2 or not embeddings.shape[1]):
+    if embeddings.shape != (0,) and (embeddings.ndim != len(dims) or not embeddings.shape[-1]):
+        is_text = embeddings.ndim == 3 and name in _MASK_NAMES
         raise ValueError(
-            f"{name} must have the shape (rows, width), but got {tuple(embeddings.shape)}."
+            f"{name} must have the shape ({', '.join(dims)}), but got {tuple(embeddings.shape)}."
+            + ' For a vector for each token, pass score="maxsim".' * (is_text and len(dims) == 2)
         )
+
+
+def read_side(name: str, given: Any, mask: Any, score: Score) -> Tensor | Tokens:
+    """The queries or the documents. Only a list is copied."""
+    mask_name = _MASK_NAMES[name]
+    if score == "dot":
+        if mask is not None:
+            raise ValueError(f'{mask_name} needs score="maxsim".')
+        check_embeddings(given, name)
+        return given
+    if isinstance(given, list | tuple):
+        if mask is not None:
+            raise ValueError(f"{mask_name} is for a padded Tensor, but {name} is a list.")
+        return _join_texts(name, given)
+    check_embeddings(given, name, ("rows", "tokens", "width"))
+    given = given if given.ndim == 3 else given[:, None, None]
+    return Tokens.of_padded(given, checked_mask(mask_name, mask, given))
+
+
+def _join_texts(name: str, texts: list[Any] | tuple[Any, ...]) -> Tokens:
+    for text in texts:
+        check_embeddings(text, f"Each of {name}", ("tokens", "width"))
+    filled = [text.detach() for text in texts if text.ndim == 2]
+    if len(formats := {(text.shape[1], str(text.device)) for text in filled}) > 1:
+        raise ValueError(f"{name} must have one width and one device, but got {sorted(formats)}.")
+    if texts and not filled:
+        raise ValueError(f"Each of {name} must have the shape (tokens, width), but got (0,).")
+    with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
+        values = torch.cat(filled) if filled else torch.empty(0, 1, device="cpu")
+    return Tokens(values, torch.tensor(list(map(len, texts)), dtype=torch.int64, device="cpu"))
 
 
 def is_count(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The public search."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,24 +14,35 @@ from lightning_gather._errors import name_sources
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._search._blocks import Exclusions, search_in_blocks
 from lightning_gather._search._corpus import Corpus
-from lightning_gather._search._inputs import as_numbers, check_embeddings, is_count, read_id_sets
+from lightning_gather._search._inputs import (
+    Score,
+    as_numbers,
+    check_score,
+    is_count,
+    read_id_sets,
+    read_side,
+)
 from lightning_gather._search._shards import Shard, check_widths, describe_shards
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather._tree import read_ids
+from lightning_gather._tree import Ids, read_ids
 
 _CPU = torch.device("cpu")
 
 
 @never_compiled
 def search(
-    queries: Tensor,
-    documents: Tensor,
+    queries: Tensor | Sequence[Tensor],
+    documents: Tensor | Sequence[Tensor],
     k: int,
     *,
     document_ids: Any = None,
     exclude_ids: Any = None,
     max_score: float | Tensor | None = None,
     normalize: bool = True,
+    score: Score = "dot",
+    query_mask: Tensor | None = None,
+    document_mask: Tensor | None = None,
+    fixed_corpus: bool | None = None,
     group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Any]:
     """Find the best ``k`` of all ranks' documents for each of this rank's queries, exactly.
@@ -49,6 +61,13 @@ def search(
             a tensor or an array of shape ``(n,)`` or ``(n, r)``, or a list of ids or of their sets.
         max_score: Scores above this are left out. One number, or ``(n,)`` with one for each query.
         normalize: Whether scores are cosines, or else inner products.
+        score: With "maxsim", each side is ``(rows, tokens, d)`` or a list of ``(tokens, d)``, and
+            a score is as in ``maxsim_loss``. A document with no real token is never found.
+        query_mask: ``(n, tokens)`` booleans or integers, nonzero for a real token.
+        document_mask: The same for ``documents``.
+        fixed_corpus: Needed in a Trainer's step if this rank may stand in with a repeated batch.
+            False says that the documents come from the batch, so that a repeat is left out. True
+            says that they do not, and are searched in every step.
         group: The ranks that hold the corpus. By default all, or the strategy's data-parallel ones.
 
     Returns:
@@ -63,17 +82,18 @@ def search(
         >>> search(queries, documents, 3, document_ids=["a", "b", "c"], exclude_ids=["a"])[1]
         [['b', 'c', None]]
     """
-    comm, call = get_context(group), f"search(k={k}, normalize={bool(normalize)})"
+    by_tokens = "" if score == "dot" else f", score={score!r}"
+    comm, call = get_context(group), f"search(k={k}, normalize={bool(normalize)}{by_tokens})"
     with comm.preparing(call):
-        check_embeddings(queries, "queries")
-        check_embeddings(documents, "documents")
+        check_score(score)
+        asked = read_side("queries", queries, query_mask, score)
+        held = [read_side("documents", documents, document_mask, score)]
         if not is_count(k):
             raise ValueError(f"k must be a positive int, but got {k!r}.")
-        # A stand-in's batch must not be found, but the other ranks need its part of a fixed corpus.
-        if current_step().is_stand_in and len(documents) == len(queries):
-            documents, document_ids = documents[:0], None
-        own = _read_options(len(queries), len(documents), document_ids, exclude_ids, max_score)
-    sides = {"queries": [queries], "documents": [documents]}
+        if _are_repeats(len(asked), len(documents), fixed_corpus):
+            held, document_ids = [], None
+        own = _read_options(len(asked), sum(map(len, held)), document_ids, exclude_ids, max_score)
+    sides = {"queries": [asked], "documents": held}
     (all_queries, shard), device = describe_shards(comm, call, sides, _CPU)
     _check_sides(queries=all_queries, documents=shard)
     options = comm.all_gather(call, own)
@@ -81,8 +101,8 @@ def search(
 
     dtype, size = accumulation_dtype(all_queries.dtype, shard.dtype), (len(queries), int(k))
     with comm.preparing(call):
-        scores = torch.full(size, -math.inf, dtype=dtype, device=queries.device)
-        keys = torch.full(size, -1, dtype=torch.int64, device=queries.device)
+        scores = torch.full(size, -math.inf, dtype=dtype, device=asked.device)
+        keys = torch.full(size, -1, dtype=torch.int64, device=asked.device)
         corpus, limits = Corpus(shard, known), options["max_score"]
     if len(all_queries) and corpus.size:
         depth, first = min(int(k), corpus.size), all_queries.own.start
@@ -105,6 +125,21 @@ def search(
     return scores, [[strings[key] if key >= 0 else None for key in row] for row in keys.tolist()]
 
 
+def _are_repeats(queries: int, documents: int, fixed_corpus: bool | None) -> bool:
+    """A stand-in's batch must not be found, but the other ranks need its part of a fixed corpus."""
+    if not isinstance(fixed_corpus, bool | None):
+        raise TypeError(f"fixed_corpus must be True, False or None, but got {fixed_corpus!r}.")
+    if not current_step().is_stand_in:
+        return False
+    if fixed_corpus is None and queries and documents:
+        raise ValueError(
+            "this rank has run out of batches and repeats one, and search cannot tell whether its "
+            "documents are repeats too. Pass fixed_corpus=False if they come from the batch, or "
+            "fixed_corpus=True if they do not."
+        )
+    return fixed_corpus is False
+
+
 def _read_options(
     queries: int, documents: int, document_ids: Any, exclude_ids: Any, max_score: Any
 ) -> dict[str, Any]:
@@ -112,16 +147,27 @@ def _read_options(
     known: Any = []
     if document_ids is not None:
         known = read_ids(document_ids, "document_ids", (documents,), _CPU, strings=True)
+        _check_signs("document_ids", document_ids, known)
     excluded: Any = []
     counts = torch.zeros(queries, dtype=torch.int64, device=_CPU)
     if exclude_ids is not None:
         excluded, counts = read_id_sets(exclude_ids, "exclude_ids", queries, _CPU)
+        _check_signs("exclude_ids", exclude_ids, excluded)
     return {
         "document_ids": known,
         "exclude_ids": excluded,
         "exclude_counts": counts,
         "max_score": _read_limits(math.inf if max_score is None else max_score, queries),
     }
+
+
+def _check_signs(name: str, given: Any, read: Ids) -> None:
+    """Ids come back as int64, in which a large unsigned one would be negative."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    if isinstance(read, Tensor) and read.lt(0).any():
+        unsigned = (x for x in parts if isinstance(x, Tensor) and x.dtype == torch.uint64)
+        if any(x.long().lt(0).any() for x in unsigned):
+            raise ValueError(f"{name} must fit in int64; pass larger ids as strings.")
 
 
 def _read_limits(max_score: Any, queries: int) -> Tensor:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from lightning_gather._comm import CommContext, short_name
 from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._precision import accumulation_dtype, full_precision
+from lightning_gather._similarity import Tokens
+
+Chunk = Tensor | Tokens  # a row is a vector, or a text with one for each token
 
 _CPU = torch.device("cpu")
 
@@ -25,6 +28,7 @@ class _Summary(NamedTuple):
     is_double: bool
     peak: float  # the largest magnitude, or NaN
     device_type: str
+    longest: int | None  # the most tokens in a row, if rows are texts
 
 
 class Shard:
@@ -34,7 +38,7 @@ class Shard:
     """
 
     def __init__(
-        self, comm: CommContext, chunks: Sequence[Tensor], by_rank: Sequence[_Summary]
+        self, comm: CommContext, chunks: Sequence[Chunk], by_rank: Sequence[_Summary]
     ) -> None:
         self._chunks = [chunk.detach() for chunk in chunks if len(chunk)]
         self._chunk_starts = [0, *itertools.accumulate(map(len, self._chunks))]
@@ -43,9 +47,11 @@ class Shard:
         self.own = slice(self.starts[comm.rank], self.starts[comm.rank + 1])
         self.was_given = any(each.chunks for each in by_rank)  # if only with no rows
         self.width = max(each.width for each in by_rank)
+        lengths = [each.longest for each in by_rank if each.longest is not None]
+        self.longest = max(lengths, default=None)
         self.dtype = torch.float64 if any(each.is_double for each in by_rank) else torch.float32
         # Squares are summed, so values that would overflow there count as infinite.
-        limit = math.sqrt(torch.finfo(self.dtype).max / max(1, self.width))
+        limit = math.sqrt(torch.finfo(self.dtype).max / max(1, self.width * (self.longest or 1)))
         self.spoiled_ranks = [
             rank for rank, each in zip(comm.ranks, by_rank, strict=True) if not each.peak < limit
         ]
@@ -55,15 +61,17 @@ class Shard:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def take(self, rows: Tensor) -> Tensor:
+    def take(self, rows: Tensor) -> Chunk:
         """Some of this rank's rows. ``rows`` counts from its first, rises, and is on the CPU."""
         first = bisect.bisect_right(self._chunk_starts, int(rows[0])) - 1
         last = bisect.bisect_right(self._chunk_starts, int(rows[-1]))
         starts = self._chunk_starts[first : last + 1]
         cuts = rows.numpy().searchsorted(starts).tolist()
-        pieces = []
+        pieces: list[Any] = []
         for chunk, start, low, high in zip(self._chunks[first:last], starts, cuts, cuts[1:]):  # noqa: B905
-            if high - low == len(chunk):
+            if isinstance(chunk, Tokens):
+                pieces.append(chunk.take(rows[low:high] - start))
+            elif high - low == len(chunk):
                 pieces.append(chunk)
             elif high > low and rows[high - 1] - rows[low] == high - low - 1:
                 pieces.append(chunk.narrow(0, int(rows[low]) - start, high - low))
@@ -71,11 +79,15 @@ class Shard:
                 pieces.append(chunk.index_select(0, (rows[low:high] - start).to(chunk.device)))
         device = _first_accelerator(pieces)
         with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
-            return torch.cat([each.to(device) for each in pieces]) if len(pieces) > 1 else pieces[0]
+            if len(pieces) == 1:
+                return pieces[0]
+            if self.longest is not None:
+                return Tokens.join(pieces)
+            return torch.cat([each.to(device) for each in pieces])
 
 
 def describe_shards(
-    comm: CommContext, call: str, chunks: Mapping[str, Sequence[Tensor]], device: torch.device
+    comm: CommContext, call: str, chunks: Mapping[str, Sequence[Chunk]], device: torch.device
 ) -> tuple[list[Shard], torch.device]:
     """A ``Shard`` for each list of chunks, and the device to search on. One exchange of headers.
 
@@ -100,7 +112,7 @@ def check_widths(call: str, shards: Mapping[str, Shard]) -> None:
         raise ValueError(f"{call}: {widths}.")
 
 
-def _summarise(call: str, name: str, chunks: Sequence[Tensor]) -> _Summary:
+def _summarise(call: str, name: str, chunks: Sequence[Chunk]) -> _Summary:
     _require_one_width(call, name, list(enumerate(tuple(each.shape) for each in chunks)), "update")
     filled = [each.detach() for each in chunks if len(each)]
     # Unlike `isfinite` on the whole, the extremes take no memory.
@@ -115,6 +127,7 @@ def _summarise(call: str, name: str, chunks: Sequence[Tensor]) -> _Summary:
         accumulation_dtype(*(each.dtype for each in filled or chunks)) == torch.float64,
         float(torch.stack(peaks).max()) if peaks else 0,
         _first_accelerator(chunks).type,
+        max((int(x.lengths.max()) for x in filled if isinstance(x, Tokens)), default=None),
     )
 
 
@@ -127,7 +140,7 @@ def _require_one_width(
         raise GatherMismatchError(f"{call}: {name} has shape {who}. Only dim 0 may differ.")
 
 
-def _first_accelerator(chunks: Sequence[Tensor]) -> torch.device:
+def _first_accelerator(chunks: Sequence[Chunk]) -> torch.device:
     return next((each.device for each in chunks if not each.is_cpu), _CPU)
 
 

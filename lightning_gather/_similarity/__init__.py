@@ -18,6 +18,7 @@ from lightning_gather._similarity._interface import (
 )
 from lightning_gather._similarity._loop import TileLoop
 from lightning_gather._similarity._maxsim import add_query_gradient, best_tokens, document_gradient
+from lightning_gather._similarity._maxsim_scorer import choose_token_tile
 from lightning_gather._similarity._products import operand_dtype
 from lightning_gather._similarity._selection import select_best, sort_best_first
 from lightning_gather._similarity._sums import (
@@ -27,7 +28,13 @@ from lightning_gather._similarity._sums import (
     TARGET_LOGITS,
     new_sums,
 )
-from lightning_gather._similarity._tokens import checked_mask, starts_of, sum_spans, to_device
+from lightning_gather._similarity._tokens import (
+    Tokens,
+    checked_mask,
+    starts_of,
+    sum_spans,
+    to_device,
+)
 from lightning_gather._similarity._topk import MaskedPairs, TopK, choose_tile, topk
 
 __all__ = [
@@ -45,6 +52,7 @@ __all__ = [
     "ScoreMatrix",
     "Softmax",
     "TileLoop",
+    "Tokens",
     "TopK",
     "VectorKernels",
     "add_query_gradient",
@@ -53,6 +61,7 @@ __all__ = [
     "checked_mask",
     "choose_tile",
     "choose_tile_kernels",
+    "choose_token_tile",
     "choose_vector_kernels",
     "document_gradient",
     "new_sums",

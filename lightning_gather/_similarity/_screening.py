@@ -1,4 +1,4 @@
-"""Scores a search's tiles: whole, or after a product in low precision has ruled out most pairs."""
+"""Scores a search's tiles after a product in low precision has ruled out most pairs."""
 
 import math
 import warnings
@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from lightning_gather._similarity._scorers import ProductScorer, TileShape
 from lightning_gather._similarity._selection import RunningBest, group_maxima, sift
 
 # float32 comes second, for embeddings that lie too close together for bfloat16 to tell apart.
@@ -21,46 +22,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(is_fast)
 
 
-class TileScorer:
-    """Scores strips of ``queries`` against the buffer ``documents``, which the caller refills."""
-
-    def __init__(self, queries: Tensor, documents: Tensor, strip: int) -> None:
-        self._queries, self._documents = queries, documents
-        self._tile = queries.new_empty(len(documents), strip)
-
-    def start_tile(self, keys: Tensor) -> None:
-        """The buffer now begins with the documents of these keys."""
-        self._count = len(keys)
-        padding = keys.new_zeros(len(self._documents) - len(keys))
-        self._keys = torch.cat([keys, padding]).to(self._tile.device)
-
-    def add_to(
-        self, best: RunningBest, strip: slice, masked: Tensor, ceiling: Tensor | None
-    ) -> Tensor:
-        """Offer ``best`` the strip's scores, and return those of the masked pairs.
-
-        Args:
-            masked: ``(2, pairs)``, the documents and queries that do not compete.
-            ceiling: For each query, the highest score that competes.
-        """
-        scores = self._score_all(strip)[:, : len(best.floor)]
-        masked_scores = scores[tuple(masked)]
-        self._hide(scores, masked, ceiling)
-        best.add(scores, self._keys)
-        return masked_scores
-
-    def _score_all(self, strip: slice) -> Tensor:
-        return torch.mm(self._documents, self._queries[strip].T, out=self._tile)
-
-    def _hide(self, scores: Tensor, masked: Tensor, ceiling: Tensor | None) -> None:
-        scores[self._count :] = -math.inf
-        if masked.numel():
-            scores[tuple(masked)] = scores.new_full((), -math.inf)
-        if ceiling is not None:
-            scores.masked_fill_(scores > ceiling, -math.inf)
-
-
-class ScreenedScorer(TileScorer):
+class ScreenedScorer(ProductScorer):
     """For float32 on a CPU. It scores only the pairs that a rough product cannot rule out.
 
     The error of that product has a bound, so no score that belongs among the best is lost. A score
@@ -68,19 +30,20 @@ class ScreenedScorer(TileScorer):
     alone or in a whole tile. Equal documents therefore still tie.
     """
 
-    def __init__(self, queries: Tensor, documents: Tensor, strip: int) -> None:
-        super().__init__(queries, documents, strip)
+    def __init__(self, queries: Tensor, shape: TileShape, normalize: bool) -> None:
+        super().__init__(queries, shape, normalize)
+        queries, documents, strip = self._queries, self._documents, shape.queries
         self._rough = [
             _RoughProduct(queries, documents, self._tile, dtype) for dtype in _ROUGH_DTYPES
         ]
         self._exact_documents = documents.new_empty(documents.shape, dtype=torch.float64)
         self._exact_queries = self._exact_documents.new_empty(strip, queries.shape[1])
         self._exact_tile = self._exact_documents.new_empty(self._tile.shape)
-        self._seen = self._count = 0
+        self._seen = 0
 
-    def start_tile(self, keys: Tensor) -> None:
+    def start_tile(self, documents: Tensor, keys: Tensor) -> None:
         self._seen += self._count
-        super().start_tile(keys)
+        super().start_tile(documents, keys)
         self._longest = float(_lengths(self._documents[: len(keys)]).max())
         self._exact_documents.copy_(self._documents)
         for rough in self._rough:

@@ -1,33 +1,25 @@
 """The best scores of each query in a corpus, tile by tile."""
 
-import math
 import operator
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_gather._precision import full_precision
-from lightning_gather._similarity._screening import ScreenedScorer, TileScorer, has_fast_bfloat16
-from lightning_gather._similarity._selection import GROUP_SIZE, RunningBest
+from lightning_gather._similarity._maxsim_scorer import MaxSimScorer
+from lightning_gather._similarity._scorers import ProductScorer, TileScorer, TileShape, even_side
+from lightning_gather._similarity._screening import ScreenedScorer, has_fast_bfloat16
+from lightning_gather._similarity._selection import RunningBest
+from lightning_gather._similarity._tokens import Tokens
 
 # The most documents and queries in a tile. On a CPU it stays in the cache until it is sifted.
 _CPU_TILE = 3072, 1008
 _ACCELERATOR_TILE = 32736, 2016
 _DOCUMENT_ELEMENTS = 2**24
-# A product's kernels round their edges and unaligned rows differently. With these multiples there
-# are none, so equal documents get equal scores wherever they stand.
-_SIDE_MULTIPLE = 3 * GROUP_SIZE
-_STRIDE_MULTIPLE = 16
 # Screening pays once there are so many queries, and so many documents in all and for each place.
 _SCREENED_FROM = 192, 24_576, 512
-
-
-class TileShape(NamedTuple):
-    documents: int
-    queries: int
-    is_screened: bool
 
 
 class MaskedPairs(NamedTuple):
@@ -51,15 +43,15 @@ def choose_tile(
     most_documents = min(most_documents, max(1, _DOCUMENT_ELEMENTS // width))
     is_large = all(map(operator.ge, (queries, documents, documents // k), _SCREENED_FROM))
     return TileShape(
-        _even_side(documents, most_documents),
-        _even_side(queries, most_queries),
+        even_side(documents, most_documents),
+        even_side(queries, most_queries),
         is_large and dtype == torch.float32 and has_fast_bfloat16(device),
     )
 
 
 def topk(
-    queries: Tensor,
-    tiles: Iterable[tuple[Tensor, Tensor]],
+    queries: Tensor | Tokens,
+    tiles: Iterable[tuple[Any, Tensor]],
     k: int,
     shape: TileShape,
     *,
@@ -71,23 +63,24 @@ def topk(
 
     Args:
         queries: ``(n, d)`` with ``n > 0``, on the device and in the dtype of the products.
+            ``Tokens`` are scored by MaxSim.
         tiles: Up to ``shape.documents`` rows at a time, of any device and dtype, with a key for
             each on the CPU. No two documents share a key.
         max_scores: ``(n,)``. Scores above a query's own are left out.
     """
-    count, width = queries.shape
-    starts = range(0, count, shape.queries)
-    strips = _aligned_rows(len(starts) * shape.queries, width, queries)
-    _load(strips, queries, normalize)
-    documents = _aligned_rows(shape.documents, width, queries)
-    scorer = (ScreenedScorer if shape.is_screened else TileScorer)(strips, documents, shape.queries)
-    running = [RunningBest(min(shape.queries, count - start), k, queries) for start in starts]
+    scorer: TileScorer
+    if isinstance(queries, Tokens):
+        scorer, like = MaxSimScorer(queries, shape, normalize), queries.values
+    else:
+        kind = ScreenedScorer if shape.is_screened else ProductScorer
+        scorer, like = kind(queries, shape, normalize), queries
+    starts = range(0, len(queries), shape.queries)
+    running = [RunningBest(min(shape.queries, len(queries) - start), k, like) for start in starts]
     masks = _PairIndex(masked, shape.queries, len(starts), queries.device)
-    masked_scores = queries.new_zeros(len(masked.keys))
+    masked_scores = like.new_zeros(len(masked.keys))
     with full_precision(queries.device.type):
         for rows, keys in tiles:
-            _load(documents, rows, normalize)
-            scorer.start_tile(keys)
+            scorer.start_tile(rows, keys)
             for start, best, found in zip(starts, running, masks.find(keys), strict=True):
                 strip = slice(start, start + shape.queries)
                 ceiling = None if max_scores is None else max_scores[strip]
@@ -117,19 +110,3 @@ class _PairIndex:
         strip = query // self._height
         found = torch.stack([pair, document, query % self._height])[:, strip.argsort()]
         return found.to(self._device).split(strip.bincount(minlength=self._strips).tolist(), 1)
-
-
-def _even_side(size: int, most: int) -> int:
-    even = math.ceil(size / math.ceil(size / most))
-    return math.ceil(even / _SIDE_MULTIPLE) * _SIDE_MULTIPLE
-
-
-def _aligned_rows(rows: int, width: int, like: Tensor) -> Tensor:
-    return like.new_zeros(rows, math.ceil(width / _STRIDE_MULTIPLE) * _STRIDE_MULTIPLE)[:, :width]
-
-
-def _load(buffer: Tensor, rows: Tensor, normalize: bool) -> None:
-    buffer[: len(rows)] = rows.to(buffer.device)  # converted there, so half precision travels
-    if normalize:
-        lengths = torch.linalg.vector_norm(buffer, dim=1, keepdim=True)
-        buffer.div_(lengths.masked_fill_(lengths == 0, 1))

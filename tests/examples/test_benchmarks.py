@@ -12,6 +12,7 @@ TINY = {
     "evaluation": "--steps 2 --step-ms 0 --layers 1 --seconds 0 --keys 2 --epochs 1",
     "gather": "--cases 2*3,1x4 --scaling 3,1x4 --seconds 0",
     "gpu_losses": "--device cpu --cases 64x16,float32 --huge-case 128x16,float32 --seconds 0",
+    "late_interaction": "--pairs 4 --corpus 20 --queries 4 --tokens 3x5 --width 8 --seconds 0",
     "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",

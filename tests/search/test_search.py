@@ -143,14 +143,39 @@ def test_the_corpus_is_neither_gathered_nor_copied(ranks):
     assert max(ranks.run(measure_memory)) < 0.15
 
 
-def search_in_a_stand_in_step():
-    own = EYE[dist.get_rank()][None]
-    with use_step(StepState(is_stand_in=dist.get_rank() == 2)):
-        return search(own, own, 3)[1].max().item(), search(own, own.repeat(2, 1), 6)[1].max().item()
+def search_in_a_stand_in_step(documents):
+    own, stands_in = EYE[dist.get_rank()][None], dist.get_rank() == 2
+    corpus = own.repeat(documents, 1)
+    with use_step(StepState(is_stand_in=stands_in)):
+        found = [search(own, corpus, 6, fixed_corpus=each)[1] for each in (False, True)]
+        found.append(search(own, corpus[:0] if stands_in else corpus, 6)[1])
+        found.append(search(own[:0] if stands_in else own, corpus, 6)[1])
+        return [int((ids >= 0).sum()) for ids in found], error_of(search, own, corpus, 6)
 
 
-def test_a_stand_in_batch_is_not_found_but_a_fixed_corpus_is(ranks):
-    assert ranks.run(search_in_a_stand_in_step) == [(1, 5)] * 3
+@pytest.mark.parametrize("documents", [1, 2])
+def test_a_stand_in_batch_is_not_found_but_a_fixed_corpus_is(ranks, documents):
+    counts, errors = zip(*ranks.run(search_in_a_stand_in_step, documents), strict=True)
+    assert counts[0] == counts[1] == [2 * documents, 3 * documents] * 2
+    assert "Pass fixed_corpus=False" in the_same_error(errors, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [
+        (torch.float32, 1e-20),
+        (torch.float32, 1e-25),
+        (torch.float32, 1e-42),
+        (torch.float64, 1e-200),
+    ],
+)
+def test_tiny_rows_keep_their_cosines(dtype, size):
+    rows = (
+        torch.randn(30, 8, dtype=dtype)
+        * torch.tensor([size, 1, 0], dtype=dtype).repeat(10)[:, None]
+    )
+    unit = F.normalize(rows.double() / rows.double().abs().amax(1, keepdim=True).clamp(min=1e-300))
+    assert_close(search(rows, rows, 30)[0].double(), (unit @ unit.T).topk(30).values, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -191,6 +216,12 @@ def fail_on_rank_1(changes):
         ({"document_ids": [1]}, ValueError, "document_ids has 1 entries for 3 rows"),
         ({"exclude_ids": list("abc")}, TypeError, "are integers but exclude_ids are strings"),
         ({"exclude_ids": [1]}, ValueError, "exclude_ids has 1 entries for 3 rows"),
+        ({"documents": EYE.to_sparse()}, TypeError, "torch.sparse_coo one. Call .to_dense()"),
+        ({"score": "maxsim"}, ValueError, "queries must have the shape (rows, tokens, width)"),
+        ({"score": "colbert"}, ValueError, 'score must be "dot" or "maxsim"'),
+        ({"queries": EYE[None]}, ValueError, 'pass score="maxsim"'),
+        ({"query_mask": EYE > 0}, ValueError, 'query_mask needs score="maxsim"'),
+        ({"fixed_corpus": "yes"}, TypeError, "fixed_corpus must be True, False or None"),
         ({"max_score": torch.ones(2)}, ValueError, "max_score must be one number or have shape"),
         ({"max_score": math.nan}, ValueError, "max_score must not hold NaN"),
         ({"max_score": "1"}, TypeError, "max_score must be a number or a Tensor"),
@@ -198,6 +229,15 @@ def fail_on_rank_1(changes):
 )
 def test_one_rank_with_bad_input_fails_all(ranks, changes, kind, words):
     assert words in the_same_error(ranks.run(fail_on_rank_1, changes), kind)
+
+
+@pytest.mark.parametrize("name", ["document_ids", "exclude_ids"])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy, list])
+def test_unsigned_ids_must_fit(name, form):
+    fitting, large = (torch.tensor([1, 2, 2**63 - x], dtype=torch.uint64) for x in (1, 0))
+    assert search(EYE, EYE, 1, **{name: form(fitting)})[1].min() >= 0
+    with pytest.raises(ValueError, match=f"{name} must fit in int64"):
+        search(EYE, EYE, 1, **{name: form(large)})
 
 
 def test_the_sides_need_one_width():

@@ -58,6 +58,7 @@ def sum_measures(
     measures: Sequence[str],
     cutoffs: Sequence[int],
     are_cosines: bool,
+    are_sums: bool,
 ) -> Tensor:
     """The sum over the block's queries of each measure at each cut-off, in float64 on the CPU."""
     rivals, scores = block.scores.cpu(), block.pair_scores.cpu()
@@ -70,9 +71,10 @@ def sum_measures(
     order = grades.argsort()
     order = order[can_be_found[order]]
     own, found_grades = _first_of_each_query(shape, queries[order], scores[order], grades[order])
-    tie = _TIE_EPSILONS * torch.finfo(own.dtype).eps * (1 if are_cosines else own.abs())
+    size = own.abs().clamp_(int(are_cosines), 1 if are_cosines and not are_sums else None)
+    tie = _TIE_EPSILONS * torch.finfo(own.dtype).eps * size
     places = torch.searchsorted(-rivals, tie - own, right=True) + _counting(own)
-    places.masked_fill_(found_grades == 0, math.inf)
+    places.masked_fill_((found_grades == 0) | (own == -math.inf), math.inf)  # as with no token
     rankings = [
         _Ranking(k, places.where(places <= k, math.inf), found_grades, best_grades[:, :k], relevant)
         for k in cutoffs

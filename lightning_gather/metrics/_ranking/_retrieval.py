@@ -10,12 +10,15 @@ from torchmetrics import Metric
 
 from lightning_gather._search import (
     Corpus,
+    Score,
     Shard,
-    check_embeddings,
+    check_score,
     is_count,
     read_id_sets,
+    read_side,
     search_in_blocks,
 )
+from lightning_gather._similarity import Tokens
 from lightning_gather._tree import read_ids
 from lightning_gather.metrics._ranking._entries import Entries
 from lightning_gather.metrics._ranking._judgements import (
@@ -26,7 +29,7 @@ from lightning_gather.metrics._ranking._judgements import (
     read_grades,
 )
 from lightning_gather.metrics._ranking._measures import MEASURES, sum_measures
-from lightning_gather.metrics._ranking._search_metric import SearchMetric, without_gaps
+from lightning_gather.metrics._ranking._search_metric import SearchMetric, to_store
 from lightning_gather.metrics._sync import call_name
 
 _FIRST_STATES = ("queries", "documents", "document_ids", "relevant_ids", "relevant_counts")
@@ -47,6 +50,7 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
         top_k: The cut-offs. Each gives a key such as ``recall@k`` for each measure.
         measures: Any of "recall", "mrr", "ndcg", "hit", "precision" and "map".
         normalize: Whether scores are cosines, or else inner products.
+        score: "dot", or "maxsim" for a vector for each token, as in ``search``.
         missing: For a relevant id that no document has: "raise", or "count" it as never found.
         pad_id: An entry of ``relevant_ids`` or ``exclude_ids`` that only fills its row, such as -1.
         kwargs: As for ``GatherMetric``, except ``id_state``.
@@ -68,10 +72,11 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
     exclude_ids: Any
     exclude_counts: Any
 
-    # For the pickles of release 0.1.0.
+    # For the pickles of earlier releases.
     measures: Sequence[str] = _DEFAULT_MEASURES
     normalize = True
     missing = "raise"
+    score: Score = "dot"
 
     def __init__(
         self,
@@ -81,9 +86,11 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
         normalize: bool = True,
         missing: Literal["raise", "count"] = "raise",
         pad_id: int | str | None = None,
+        score: Score = "dot",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        check_score(score)
         cutoffs = tuple(top_k) if isinstance(top_k, Iterable) else (top_k,)
         if not cutoffs or not all(map(is_count, cutoffs)):
             raise ValueError(f"top_k must be one or more positive ints, but got {top_k!r}.")
@@ -96,19 +103,21 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
             raise ValueError(f'missing must be "raise" or "count", but got {missing!r}.')
         self.top_k, self.pad_id = tuple(dict.fromkeys(map(int, cutoffs))), pad_id
         self.measures = tuple(dict.fromkeys(map(str, names)))
-        self.normalize, self.missing = bool(normalize), missing
+        self.normalize, self.missing, self.score = bool(normalize), missing, score
         self._scores = Entries(self, [f"{name}@{k}" for name in self.measures for k in self.top_k])
         for name in _FIRST_STATES + _LATER_STATES:
             self.add_gather_state(name)
 
     def update(
         self,
-        queries: Tensor | None = None,
-        documents: Tensor | None = None,
+        queries: Tensor | Sequence[Tensor] | None = None,
+        documents: Tensor | Sequence[Tensor] | None = None,
         *,
         relevant_ids: Any = None,
         document_ids: Any = None,
         exclude_ids: Any = None,
+        query_mask: Tensor | None = None,
+        document_mask: Tensor | None = None,
     ) -> None:
         """Add queries, documents or both.
 
@@ -121,19 +130,32 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
             document_ids: ``m`` integers or strings. Of the rows with one id, the first counts.
             exclude_ids: For each query, the documents to leave out of its ranking, such as itself.
                 It takes the forms of ``relevant_ids``.
+            query_mask: With ``score="maxsim"``, each side is ``(rows, tokens, d)`` with a mask of
+                its real tokens, or a list of ``(tokens, d)``. Only real tokens are stored.
+            document_mask: The same for ``documents``.
         """
-        _check_combination(queries, documents, relevant_ids, document_ids, exclude_ids)
-        if documents is not None:
-            self.documents.append(without_gaps(documents))
+        asked = _read(
+            "queries", queries, self.score, query_mask=query_mask, relevant_ids=relevant_ids
+        )
+        held = _read(
+            "documents",
+            documents,
+            self.score,
+            document_mask=document_mask,
+            document_ids=document_ids,
+        )
+        _check_combination(asked, held, relevant_ids, document_ids, exclude_ids)
+        if held is not None:
+            self.documents.append(to_store(held))
             if document_ids is not None:
-                shape, device = (len(documents),), documents.device
+                shape, device = (len(held),), held.device
                 document_ids = read_ids(document_ids, "document_ids", shape, device, strings=True)
                 self.document_ids.append(document_ids)
-        if queries is not None:
-            self.queries.append(without_gaps(queries))
+        if asked is not None:
+            self.queries.append(to_store(asked))
             relevant_ids = document_ids if relevant_ids is None else relevant_ids
             if relevant_ids is not None:
-                self._add_judgements(queries, relevant_ids, exclude_ids)
+                self._add_judgements(asked, relevant_ids, exclude_ids)
 
     def compute(self) -> dict[str, Tensor]:
         """Each measure at each cut-off, as a mean over all queries."""
@@ -159,6 +181,7 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
             measures=self.measures,
             cutoffs=self.top_k,
             are_cosines=self.normalize,
+            are_sums=self.score == "maxsim",
         )
         keys = list(self._scores)
         means = self._mean_over_queries(call, (queries, documents), blocks, total_of, len(keys))
@@ -203,12 +226,16 @@ class EmbeddingRetrieval(SearchMetric, embeddings=("queries", "documents")):
 
     def _settings(self, pad_id: int | str | None = None) -> str:
         """The arguments, without those that have their default."""
-        values = {"measures": self.measures, "normalize": self.normalize, "missing": self.missing}
+        values = {
+            name: getattr(self, name) for name in ("measures", "normalize", "missing", "score")
+        }
         changed = {name: x for name, x in values.items() if x != getattr(EmbeddingRetrieval, name)}
         shown = {"top_k": self.top_k, **changed, "pad_id": pad_id}
         return ", ".join(f"{name}={x!r}" for name, x in shown.items() if x is not None)
 
-    def _add_judgements(self, queries: Tensor, relevant_ids: Any, exclude_ids: Any) -> None:
+    def _add_judgements(
+        self, queries: Tensor | Tokens, relevant_ids: Any, exclude_ids: Any
+    ) -> None:
         ids, counts = read_id_sets(relevant_ids, "relevant_ids", len(queries), queries.device)
         self.relevant_ids.append(ids)
         self.relevant_counts.append(counts)
@@ -248,18 +275,21 @@ def _later_states(states: dict[str, Any], prefix: str) -> dict[str, list[Tensor]
     return {prefix + name: items for name, items in zip(_LATER_STATES, later, strict=True)}
 
 
+def _read(name: str, side: Any, score: Score, **beside: Any) -> Tensor | Tokens | None:
+    """``beside`` has the side's mask, and then its ids."""
+    if side is not None:
+        return read_side(name, side, next(iter(beside.values())), score)
+    for other, value in beside.items():
+        if value is not None:
+            raise ValueError(
+                f"{other} {'were' if other.endswith('s') else 'was'} given without {name}."
+            )
+    return None
+
+
 def _check_combination(
     queries: Any, documents: Any, relevant_ids: Any, document_ids: Any, exclude_ids: Any
 ) -> None:
-    sides = (
-        ("queries", queries, "relevant_ids", relevant_ids),
-        ("documents", documents, "document_ids", document_ids),
-    )
-    for name, side, ids_name, ids in sides:
-        if side is not None:
-            check_embeddings(side, name)
-        elif ids is not None:
-            raise ValueError(f"{ids_name} were given without {name}.")
     if queries is None and documents is None:
         raise ValueError("update needs queries, documents or both.")
     if exclude_ids is not None and (queries is None or relevant_ids is document_ids is None):

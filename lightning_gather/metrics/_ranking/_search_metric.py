@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._search import SearchResult, Shard, check_widths, describe_shards
+from lightning_gather._similarity import Tokens, to_device
 from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._sync import NoDataError, call_name, fetched_alone
 
@@ -18,6 +19,25 @@ def without_gaps(embeddings: Tensor) -> Tensor:
     """A copy of a view such as ``states[:, 0]``, which would keep every token's state alive."""
     has_gaps = embeddings.ndim == 2 and embeddings.stride(0) > embeddings.shape[1]
     return embeddings.clone(memory_format=torch.contiguous_format) if has_gaps else embeddings
+
+
+def to_store(side: Tensor | Tokens) -> Tensor | dict[str, Tensor]:
+    """Texts are stored as plain data, which a checkpoint and a gather can hold."""
+    if isinstance(side, Tensor):
+        return without_gaps(side)
+    real = side.take(torch.arange(len(side), device="cpu"))
+    return {"tokens": real.values, "lengths": to_device(real.lengths, real.device)}
+
+
+def _own_chunks(state: Any, rank: int, ranks: int) -> list[Any]:
+    """A state's items, or this rank's share of a state that has been joined."""
+    items = state if isinstance(state, list) else [state]
+    chunks = [Tokens(x["tokens"], x["lengths"]) if isinstance(x, dict) else x for x in items]
+    if isinstance(state, dict):
+        return [
+            chunks[0].take(torch.arange(len(chunks[0]), device="cpu").tensor_split(ranks)[rank])
+        ]
+    return [state.tensor_split(ranks)[rank]] if isinstance(state, Tensor) else chunks
 
 
 class SearchMetric(GatherMetric):
@@ -68,11 +88,8 @@ class SearchMetric(GatherMetric):
 
     def _describe_shards(self, call: str, *names: str) -> tuple[list[Shard], torch.device]:
         """The states of these names, and the device to search them on."""
-        comm, chunks = self._synced_comm, {}
-        for name in names:
-            state = getattr(self, name)
-            is_whole = isinstance(state, Tensor)
-            chunks[name] = [state.tensor_split(comm.size)[comm.rank]] if is_whole else state
+        comm = self._synced_comm
+        chunks = {name: _own_chunks(getattr(self, name), comm.rank, comm.size) for name in names}
         return describe_shards(comm, call, chunks, self.device)
 
     def _check_sides(self, sides: dict[str, Shard]) -> None:

@@ -34,6 +34,7 @@ class NegativeQueue(nn.Module):
     _never_sharded = True  # see strategies/_sharded_models.py
     rows: Tensor  # (size, width): the keys, oldest first, and then zeros
     filled: Tensor  # the number of keys
+    _is_full = False  # once the host knows that, it need not wait for the device to read `filled`
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
@@ -44,8 +45,6 @@ class NegativeQueue(nn.Module):
         # Buffers of fixed shapes, since that is all that sharded checkpoints can restore.
         self.register_buffer("rows", torch.zeros(self.size, self.width))
         self.register_buffer("filled", torch.tensor(0))
-        # `filled` on the host. It is read at first use, when DDP has broadcast rank 0's buffers.
-        self._filled: int | None = None
         self.register_load_state_dict_post_hook(NegativeQueue._forget_count)
 
     @property
@@ -57,21 +56,25 @@ class NegativeQueue(nn.Module):
     def push(self, keys: Tensor) -> None:
         """Add all ranks' ``(n, width)`` keys, detached and in rank order, and drop the oldest.
 
-        Every rank must call this. A rank may have no keys.
+        Every rank must call this. A rank may have no keys. A key that is not finite is left out.
         """
         comm = get_context()
         with comm.preparing(_CALL):
             self._check(keys)
             own = keys.detach().to(self.rows).reshape(-1, self.width)
         new = comm.all_gather(_CALL, own[:0] if current_step().is_stand_in else own, root="keys")
-        new, old = new[-self.size :], self.keys
-        old = old[max(0, len(old) + len(new) - self.size) :]
-        self._filled = len(old) + len(new)
+        is_finite = new.isfinite().all(1)
         # New tensors, since a backward pass may still need the old keys. Training must be able to
         # use them after a push in validation.
         with torch.inference_mode(False), full_precision(self.rows.device.type):
-            self.rows = torch.cat([old, new, self.rows[self._filled :]])
-            self.filled = self.filled.new_full((), self._filled)
+            if self._is_full and not self.rows.is_cpu:
+                self.rows = _shift_in(self.rows, new, is_finite)
+                return
+            new, old = new[is_finite][-self.size :], self.keys
+            old = old[max(0, len(old) + len(new) - self.size) :]
+            count = len(old) + len(new)
+            self.rows = torch.cat([old, new, self.rows[count:]])
+            self.filled, self._is_full = self.filled.new_full((), count), count == self.size
 
     def reset_parameters(self) -> None:
         """Empty the queue, as a module made on the meta device must."""
@@ -83,12 +86,15 @@ class NegativeQueue(nn.Module):
 
     @never_compiled
     def _count(self) -> int:
-        if self._filled is None:
-            self._filled = int(self.filled)
-        return self._filled
+        """Others write to the buffers too, as DDP's broadcast and ``AveragedModel`` do."""
+        if self._is_full and not self.filled.is_cpu:
+            return self.size
+        count = int(self.filled)
+        self._is_full = count == self.size
+        return count
 
     def _forget_count(self, *_: Any) -> None:
-        self._filled = None
+        self._is_full = False
 
     def _check(self, keys: Any) -> None:
         if not (isinstance(keys, Tensor) and keys.is_floating_point()):
@@ -98,3 +104,10 @@ class NegativeQueue(nn.Module):
             raise ValueError(
                 f"keys must have shape (rows, {self.width}), but got {tuple(keys.shape)}."
             )
+
+
+def _shift_in(rows: Tensor, new: Tensor, is_kept: Tensor) -> Tensor:
+    """``cat([rows, new[is_kept]])[-len(rows):]``, with no wait for the device."""
+    kept_first = is_kept.logical_not().to(torch.uint8).argsort(stable=True)
+    places = torch.arange(len(rows), device=rows.device) + is_kept.sum()
+    return torch.cat([rows, new.index_select(0, kept_first)]).index_select(0, places)

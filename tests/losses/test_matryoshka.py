@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,8 @@ from lightning_gather.losses import (
     NTXentLoss,
     SigLIPLoss,
     SupConLoss,
+    clip_loss,
+    distillation_loss,
 )
 from tests.checks import assert_close, error_of, own_rows, the_same_error
 from tests.losses import dense
@@ -70,19 +74,68 @@ def test_another_models_embeddings_stay_whole():
     assert stats == {"widths": [3, 4, 3, 4], "widths_3": [3, 4, 3, 4], "widths_1": [1, 4, 1, 4]}
 
 
-def call_with_narrow_embeddings():
+def distill(encoder, x, teacher):
+    loss = MatryoshkaLoss(distillation_loss, DIMS, WEIGHTS)
+    student, teacher = encoder(own_rows(x, SPLIT)), own_rows(teacher, SPLIT)
+    value = loss(*student.unbind(1), 3.0, *teacher.unbind(1), 5.0)
+    (gradient,) = torch.autograd.grad(value, encoder.weight)
+    dist.all_reduce(gradient.div_(len(SPLIT)))
+    return value.detach(), gradient
+
+
+def test_a_function_such_as_distillation_loss(ranks):
+    encoder, x, teacher = (
+        nn.Linear(3, 6).double(),
+        torch.randn(8, 2, 3).double(),
+        torch.randn(8, 2, 9).double(),
+    )
+
+    def logits(pairs, scale):
+        return scale * torch.cosine_similarity(pairs[:, :1], pairs[:, 1], dim=2)
+
+    value, targets = 0, logits(teacher, 5)
+    for dim, weight in zip(DIMS, WEIGHTS, strict=True):
+        own = logits(encoder(x)[..., :dim], 3)
+        for pair in ((own, targets.softmax(1)), (own.T, targets.T.softmax(1))):
+            value += weight * nn.functional.cross_entropy(*pair) / 2
+    expected = value, *torch.autograd.grad(value, encoder.weight)
+    assert_close(ranks.run(distill, encoder, x, teacher), [expected] * 3)
+
+
+def test_what_is_no_embedding_stays_whole_or_is_refused():
+    def widths(queries, scores, negative_log_q, margins):
+        return queries.sum(), {
+            "widths": [x.shape[1] for x in (queries, scores, negative_log_q, margins)]
+        }
+
+    arguments = [torch.ones(2, width) for width in (8, 8, 2, 5)]
+    _, stats = MatryoshkaLoss(widths, [4, 1], keep="margins")(*arguments)
+    assert stats["widths_1"] == [1, 8, 2, 5]
+    with pytest.raises(ValueError, match=r"8 columns, but margins has shape \(2, 5\).* in keep"):
+        MatryoshkaLoss(widths, [4, 1])(*arguments)
+
+
+def call_with_narrow_embeddings(loss):
     own = torch.ones(2, 3) if dist.get_rank() == 2 else torch.empty(0)
-    return error_of(MatryoshkaLoss(CLIPLoss(), [4, 2]), own, own)
+    return error_of(MatryoshkaLoss(loss, [4, 2]), own, own)
 
 
-def test_a_prefix_longer_than_the_embeddings_raises_on_every_rank(ranks):
-    message = the_same_error(ranks.run(call_with_narrow_embeddings), ValueError)
+@pytest.mark.parametrize("loss", [CLIPLoss(), functools.partial(clip_loss, logit_scale=1.0)])
+def test_a_prefix_longer_than_the_embeddings_raises_on_every_rank(ranks, loss):
+    message = the_same_error(ranks.run(call_with_narrow_embeddings, loss), ValueError)
     assert "prefix of 4 columns, but a has shape (2, 3)" in message
 
 
 @pytest.mark.parametrize(
     "bad",
-    [{"loss": CLIPLoss}, {"dims": []}, {"dims": [4, 0]}, {"weights": [1]}, {"weights": [1, -1]}],
+    [
+        {"loss": CLIPLoss},
+        {"dims": []},
+        {"dims": [4, 0]},
+        {"weights": [1]},
+        {"weights": [1, -1]},
+        {"keep": ["c"]},
+    ],
     ids=str,
 )
 def test_bad_settings_are_named(bad):

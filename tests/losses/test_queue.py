@@ -119,18 +119,37 @@ def test_a_stand_in_step_and_a_bad_push_add_nothing(ranks):
     )
 
 
-def count_waits():
-    queue = NegativeQueue(5, 2).to(own_device())
-    keys = torch.ones(dist.get_rank() + 1, 2, device=own_device(), dtype=torch.float16)
-    queue.push(keys)
-    with counting() as seen:
-        queue.push(keys)
-        assert queue.keys.shape == (5, 2)
-    return seen.waits
+def push_on_the_device(batches):
+    queue, seen, waits = NegativeQueue(5, 2).to(own_device()), [], []
+    for batch in batches:
+        own = batch.tensor_split(2)[dist.get_rank()].to(own_device())
+        with counting() as counts:
+            queue.push(own)
+            keys = queue.keys
+        seen.append(keys.cpu())
+        waits.append(len(counts.waits))
+    return seen, waits
 
 
-def test_a_step_does_not_wait_for_the_device(simulated):
-    assert simulated.run(count_waits) == [[], []]
+def test_keys_that_are_not_finite_are_left_out_and_a_full_queue_never_waits(simulated):
+    batches = [torch.randn(rows, 2) for rows in (3, 9, 4, 0, 1, 12, 3)]
+    for batch in batches:
+        batch[::3, 0], batch[4:5, 1] = torch.nan, torch.inf
+    so_far = [torch.cat(batches[: step + 1]) for step in range(len(batches))]
+    expected = [keys[keys.isfinite().all(1)][-5:] for keys in so_far]
+    for seen, waits in simulated.run(push_on_the_device, batches):
+        assert_same(seen, expected)
+        assert waits[2:] == [0] * 5
+
+
+def test_the_copy_in_an_averaged_model_stays_current():
+    model = Contrast()
+    model.queue.push(torch.randn(1, 2))
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    for rows in (3, 0, 9, 2):
+        model.queue.push(torch.randn(rows, 2))
+        averaged.update_parameters(model)
+        assert_same(averaged.module.queue.keys, model.queue.keys)
 
 
 def test_it_survives_inference_mode_autocast_pickling_and_the_meta_device():

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -78,6 +79,54 @@ def global_forward_pre_hook(hook: Callable[..., None]) -> Iterator[None]:
 def count_writes(tensor: torch.Tensor) -> int:
     """Unlike a comparison of values, this finds a change without a wait for the device."""
     return tensor._version
+
+
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Compiled code runs as it was written. This does not load the compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this in a backward pass. ``callback`` runs at its end, after DDP has averaged."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))  # behind those that the rest of the pass adds
+
+
+def ddp_in_forward() -> DistributedDataParallel | None:
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def begin_ddp_forward(wrapper: DistributedDataParallel) -> None:
+    """What DDP does before it calls its module, such as the broadcast of buffers."""
+    type(wrapper)._pre_forward(wrapper, None)
+
+
+def end_ddp_forward(wrapper: DistributedDataParallel, output: Result) -> Result:
+    """What DDP does with its module's output: it prepares to average the gradients."""
+    return wrapper._post_forward(output)
+
+
+@contextlib.contextmanager
+def replaced_ddp_steps(
+    wrapper: DistributedDataParallel, prepare: Callable[..., Any]
+) -> Iterator[None]:
+    """DDP does neither. It calls its module on the args and kwargs that ``prepare`` returns."""
+    vars(wrapper).update(_pre_forward=prepare, _post_forward=lambda output: output)
+    try:
+        yield
+    finally:
+        for name in ("_pre_forward", "_post_forward"):
+            vars(wrapper).pop(name, None)
+
+
+def ddp_progress(wrapper: DistributedDataParallel) -> object | None:
+    """A value that changes whenever DDP averages. None if it averages by other means."""
+    if wrapper._use_python_reducer or wrapper._delay_all_reduce_params:
+        return None
+    is_past_first_pass = getattr(wrapper, "_static_graph_delay_allreduce_enqueued", False)
+    return wrapper.reducer.get_backward_stats(), is_past_first_pass
 
 
 def process_groups() -> list[ProcessGroup]:

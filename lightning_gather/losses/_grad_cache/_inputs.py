@@ -1,87 +1,89 @@
-"""Splits an encoder's arguments into chunks of rows, and drops each chunk's padding."""
+"""Reads an encoder's arguments: their rows, their padding mask and their flat inputs."""
 
 import contextlib
 import inspect
 import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gather._tree import flatten_node
+from lightning_gather._tree import flatten_node, map_tensors
+
+_Named = list[tuple[Any, Any]]
+_OFFSETS = re.compile("offsets$|^cu_seq")  # as EmbeddingBag and flash attention name them
 
 
 @dataclass
-class Chunks:
-    tensors: list[tuple[Tensor, ...]]  # for each chunk, its piece of every input tensor
-    sizes: list[int]  # the rows in each chunk
-    order: Tensor | None = None  # the input rows as the chunks hold them, if they were sorted
-    mask: Tensor | None = None  # (rows, length), in the inputs' order
-    columns: list[slice] | None = None  # those of the mask that each chunk has kept
+class Batch:
+    """The arguments' tensors, with all that the host must know to split them."""
+
+    tensors: list[Tensor]
+    rows: int
+    mask: Tensor | None = None  # (rows, length)
+    # For each row, the columns from its first token to its last. With no token: (length, 0).
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    # By the id of a flat input, or of its offsets: the number of items in each row.
+    flat: dict[int, list[int]] = field(default_factory=dict)
+    offsets: dict[int, list[int]] = field(default_factory=dict)
 
 
-def chunk_sizes(rows: int, chunk_size: int, count: int) -> list[int]:
-    """``count`` sizes. A rank that needs fewer chunks spreads its rows over them."""
-    size = chunk_size if count == math.ceil(rows / chunk_size) else math.ceil(rows / count)
-    return [max(0, min(size, rows - index * size)) for index in range(count)]
+def read_batch(
+    encoder: Any, args: Sequence[Any], kwargs: dict[str, Any], mask_name: Any, lengths: Any
+) -> Batch:
+    tensors = tensors_in((args, kwargs))
+    if mask_name is None and lengths is None:
+        return Batch(tensors, _count_rows(tensors))
+    named = [*_named_values((args, kwargs)), *_positional_names(encoder, args)]
+    mask = None if mask_name is None else _find_mask(mask_name, named)
+    flat = {} if lengths is None else _find_flat(lengths, named)
+    sizes = {len(counts) for counts in flat.values()} | (set() if mask is None else {len(mask)})
+    if len(sizes) > 1:
+        raise ValueError(
+            "chunk_lengths must hold one count for each row, but its entries and the mask have "
+            f"{sorted(sizes)} rows. A row with no items has a count of 0."
+        )
+    rows = sizes.pop() if sizes else _count_rows(tensors)
+    spans = [] if mask is None else _read_spans(mask)
+    return Batch(tensors, rows, mask, spans, flat, _find_offsets(named, flat))
 
 
-def split_rows(tensors: Sequence[Tensor], sizes: list[int]) -> Chunks:
-    rows = sum(sizes)
-    pieces = [x.split(sizes) if x.shape[:1] == (rows,) else [x] * len(sizes) for x in tensors]
-    return Chunks(list(zip(*pieces, strict=True)), sizes)
+def optional_keywords(encoder: Any, kwargs: dict[str, Any], batch: Batch) -> list[str]:
+    """The flat inputs that a chunk with none of their items leaves out, as a processor would."""
+    names = [name for name, value in kwargs.items() if id(value) in batch.flat]
+    with contextlib.suppress(TypeError, ValueError):
+        known = _signature(encoder).parameters if names else {}
+        return [name for name in names if name not in known or known[name].default is None]
+    return []
 
 
-def split_by_length(tensors: Sequence[Tensor], sizes: list[int], mask: Tensor) -> Chunks:
-    """Put rows of like length together, and cut each chunk to the columns that hold its tokens.
-
-    ``mask`` is ``(rows, length)``. Padding between tokens stays, so that they keep their distances.
-    """
-    rows, length = mask.shape
-    if not mask.numel():
-        whole = [slice(0, length)] * len(sizes)
-        return Chunks(split_rows(tensors, sizes).tensors, sizes, None, mask, whole)
-    columns, is_token = torch.arange(length, device=mask.device), mask != 0
-    starts = torch.where(is_token, columns, length).amin(1)
-    ends = torch.where(is_token, columns + 1, 0).amax(1)
-    spans, order = torch.stack([starts, ends]), None
-    if max(sizes) < rows:
-        # Longest first, so that the later chunks fit into the memory that the first has freed.
-        order = (starts - ends).argsort(stable=True)
-        spans = spans[:, order]
-    chunks = split_rows([take(x, order) if x.shape[:1] == (rows,) else x for x in tensors], sizes)
-    row_starts, row_ends = map(iter, spans.tolist())  # the one wait for the device
-    has_tokens = [x.shape[:2] == mask.shape for x in tensors]
-    trimmed, kept_columns = [], []
-    for size, pieces in zip(sizes, chunks.tensors, strict=True):
-        start = min(itertools.islice(row_starts, size), default=length)
-        end = max(itertools.islice(row_ends, size), default=0)
-        kept = slice(start, end) if start < end else slice(0, length)
-        pairs = zip(pieces, has_tokens, strict=True)
-        trimmed.append(tuple(x[:, kept].contiguous() if is_cut else x for x, is_cut in pairs))
-        kept_columns.append(kept)
-    return Chunks(trimmed, sizes, order, mask, kept_columns)
+def tensors_in(data: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, data)
+    return tensors
 
 
-def take(tensor: Tensor, rows: Tensor | None) -> Tensor:
-    """``tensor[rows]``, or all of it for None."""
-    if rows is None:
-        return tensor
-    return tensor.index_select(0, rows.to(tensor.device, non_blocking=rows.is_cpu))
+def with_tensors(data: Any, tensors: Sequence[Tensor]) -> Any:
+    """New containers like those of ``data``, with ``tensors`` in place of its own."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), data)
 
 
-def count_rows(tensors: Sequence[Tensor]) -> int:
+def _count_rows(tensors: Sequence[Tensor]) -> int:
     for tensor in tensors:
         if tensor.ndim:
             return len(tensor)
-    raise ValueError("chunked_forward needs a tensor with rows among the encoder's arguments.")
+    raise ValueError(
+        "chunked_forward needs a tensor with rows among the encoder's arguments. Tokenise texts "
+        "before the call."
+    )
 
 
-def find_mask(name: Any, encoder: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """The one input that is a keyword, a parameter, a key or a field called ``name``."""
+def _find_mask(name: Any, named: _Named) -> Tensor:
     if not isinstance(name, str):
         raise TypeError(
             "chunk_mask must be the name of the padding mask, such as 'attention_mask', but got a "
@@ -93,22 +95,75 @@ def find_mask(name: Any, encoder: Any, args: Sequence[Any], kwargs: dict[str, An
             "tokens. Wrap the encoder in a function that takes a mask of the tokens under another "
             "name."
         )
-    named = [*_named_values((args, kwargs)), *_positional_names(encoder, args)]
+    mask = _find(f"chunk_mask={name!r}", name, named)
+    if not (isinstance(mask, Tensor) and mask.ndim == 2):
+        raise ValueError(
+            f"chunk_mask={name!r} must name a tensor of shape (rows, length), but got "
+            f"{_describe(mask)}."
+        )
+    return mask
+
+
+def _read_spans(mask: Tensor) -> list[tuple[int, int]]:
+    rows, length = mask.shape
+    if not mask.numel():
+        return [(length, 0)] * rows
+    columns, is_token = torch.arange(length, device=mask.device), mask != 0
+    starts = torch.where(is_token, columns, length).amin(1)
+    ends = torch.where(is_token, columns + 1, 0).amax(1)
+    return list(zip(*torch.stack([starts, ends]).tolist(), strict=True))  # one wait for the device
+
+
+def _find_flat(lengths: Any, named: _Named) -> dict[int, list[int]]:
+    if not isinstance(lengths, Mapping):
+        raise TypeError(
+            "chunk_lengths must map the name of a flat input to each row's count, as in "
+            f"{{'pixel_values': counts}}, but got a {type(lengths).__name__}."
+        )
+    flat = {}
+    for name, given in lengths.items():
+        option = f"chunk_lengths[{name!r}]"
+        counts = np.asarray(given.tolist() if isinstance(given, Tensor) else given)
+        if counts.ndim != 1 or (
+            len(counts) and (counts.dtype.kind not in "iu" or counts.min() < 0)
+        ):
+            raise ValueError(f"{option} must hold an int of 0 or more for each row.")
+        tensor, total = _find(option, name, named), int(counts.sum())
+        if not (isinstance(tensor, Tensor) and tensor.shape[:1] == (total,)):
+            raise ValueError(
+                f"{option} adds up to {total}, so it must name a tensor of that size in dim 0, "
+                f"but got {_describe(tensor)}."
+            )
+        flat[id(tensor)] = counts.tolist()
+    return flat
+
+
+def _find_offsets(named: _Named, flat: dict[int, list[int]]) -> dict[int, list[int]]:
+    """The inputs that say where each row starts in a flat one, perhaps with the last row's end."""
+    offsets = {}
+    for name, value in named if flat else ():
+        if isinstance(value, Tensor) and value.ndim == 1 and _OFFSETS.search(str(name)):
+            given = value.tolist()
+            for counts in flat.values():
+                bounds = list(itertools.accumulate(counts, initial=0))
+                if given in (bounds, bounds[:-1]):
+                    offsets[id(value)] = counts
+    return offsets
+
+
+def _find(option: str, name: Any, named: _Named) -> Any:
+    """The one input that is a keyword, a parameter, a key or a field called ``name``."""
     found = list({id(value): value for key, value in named if key == name}.values())
     if not found:
         names = sorted({str(key) for key, value in named if isinstance(value, Tensor)})
-        raise ValueError(f"chunk_mask={name!r} is not among the named input tensors, {names}.")
+        raise ValueError(f"{option} is not among the named input tensors, {names}.")
     if len(found) > 1:
-        raise ValueError(
-            f"chunk_mask={name!r} names {len(found)} inputs. Encode each in a call of its own."
-        )
-    mask = found[0]
-    if not (isinstance(mask, Tensor) and mask.ndim == 2):
-        got = tuple(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        raise ValueError(
-            f"chunk_mask={name!r} must name a tensor of shape (rows, length), but got {got}."
-        )
-    return mask
+        raise ValueError(f"{option} names {len(found)} inputs. Encode each in a call of its own.")
+    return found[0]
+
+
+def _describe(value: Any) -> str:
+    return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
 def _named_values(data: Any) -> Iterator[tuple[Any, Any]]:
@@ -118,8 +173,16 @@ def _named_values(data: Any) -> Iterator[tuple[Any, Any]]:
             yield from _named_values(child)
 
 
-def _positional_names(encoder: Any, args: Sequence[Any]) -> list[tuple[str, Any]]:
-    function = encoder.forward if isinstance(encoder, nn.Module) else encoder
+def _positional_names(encoder: Any, args: Sequence[Any]) -> _Named:
     with contextlib.suppress(TypeError, ValueError):  # a built-in function may have no signature
-        return list(inspect.signature(function).bind_partial(*args).arguments.items())
+        return list(_signature(encoder).bind_partial(*args).arguments.items())
     return []
+
+
+def _signature(encoder: Any) -> inspect.Signature:
+    """A wrapper that only passes its arguments on takes that of the module inside."""
+    signature = inspect.signature(encoder.forward if isinstance(encoder, nn.Module) else encoder)
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    inner = getattr(encoder, "module", None)
+    is_wrapper = kinds[:1] == [inspect.Parameter.VAR_POSITIONAL] and isinstance(inner, nn.Module)
+    return _signature(inner) if is_wrapper else signature

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 
 from lightning_gather._torch_internals import global_forward_pre_hook, is_sharded
 
+Listener = Callable[[nn.Module, Sequence[Any]], None]  # gets the positional arguments too
 _SEARCH_DEPTH = 3
 _SAMPLED_ITEMS = 16
 
@@ -31,10 +32,22 @@ def find_modules(encoder: Any, chunk_modules: Any) -> list[nn.Module]:
 
 def communicates(module: nn.Module) -> bool:
     """Whether each forward pass of ``module`` itself needs the other ranks."""
-    if is_sharded(module) or (isinstance(module, nn.SyncBatchNorm) and module.training):
+    joins_ranks = isinstance(module, nn.SyncBatchNorm) or _leaves_out_stand_ins(module)
+    if is_sharded(module) or (joins_ranks and module.training):
         return True
     # DeepSpeed's ZeRO-3 gives a `ds_id` to the parameters that it shards.
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False))
+
+
+def takes_fillers(module: nn.Module) -> bool:
+    """Whether a repeated row leaves no trace in ``module`` itself. If not, chunks stay empty."""
+    keeps_statistics = module.training and hasattr(module, "track_running_stats")
+    return not keeps_statistics or _leaves_out_stand_ins(module)
+
+
+def _leaves_out_stand_ins(module: nn.Module) -> bool:
+    """The strategy sets this mark on the layers that it joins over the ranks."""
+    return bool(getattr(module, "_joins_ranks", False))
 
 
 def _search(value: Any, depth: int) -> list[nn.Module]:
@@ -73,14 +86,14 @@ def _variables_of(function: Any) -> Iterator[Any]:
 
 class _Listeners(threading.local):
     def __init__(self) -> None:
-        self.active: list[Callable[[nn.Module], None]] = []
+        self.active: list[Listener] = []
 
 
 _listeners = _Listeners()
 
 
 @contextlib.contextmanager
-def before_each_module(listener: Callable[[nn.Module], None]) -> Iterator[None]:
+def before_each_module(listener: Listener) -> Iterator[None]:
     """Hand ``listener`` every module that this thread calls outside of compiled code."""
     _listeners.active.append(listener)
     try:
@@ -93,4 +106,4 @@ def before_each_module(listener: Callable[[nn.Module], None]) -> Iterator[None]:
 def _notify(module: nn.Module, args: Any) -> None:
     if not torch.compiler.is_compiling():
         for listener in _listeners.active:
-            listener(module)
+            listener(module, args)

@@ -19,7 +19,7 @@ def hidden(module):
     """A function that calls ``module``, which no search of its variables can find."""
     holder = types.ModuleType("holder")
     holder.module = module
-    return lambda batch: holder.module(batch)
+    return lambda *args: holder.module(*args)
 
 
 def in_a_long_list(towers):

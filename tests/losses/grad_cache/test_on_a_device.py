@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from lightning_gather.losses import chunked_forward
 from tests.accelerator.pool import own_device
-from tests.checks import assert_close
+from tests.checks import assert_close, error_of
 from tests.simulator import counting
 
 
@@ -34,14 +34,37 @@ def test_the_devices_dropout_and_autocast_are_replayed(simulated):
 
 def count_waits():
     device, weight = own_device(), torch.ones(1, device=own_device(), requires_grad=True)
-    mask = torch.ones(9, 9).tril().to(device)
+    mask, waits = torch.ones(9, 9).tril().to(device), []
+    for name in ("mask", "mask", "mask", None):
+        with counting() as seen:
+            output = chunked_forward(
+                lambda mask: mask.sum(1) * weight, mask, chunk_size=2, chunk_mask=name
+            )
+            output.sum().backward()
+        waits.append(len(seen.waits))
+    return output.tolist(), waits
+
+
+def test_only_a_mask_and_its_trials_wait_for_the_device(simulated):
+    assert simulated.run(count_waits)[0] == (list(range(1, 10)), [2, 2, 1, 0])
+
+
+def replay_with_a_generator_of_its_own():
+    layer, generator = torch.nn.Linear(3, 3).to(own_device()), torch.Generator()
+    batch = torch.ones(4, 3, device=own_device())
+
+    def encode(chunk):
+        noise = torch.randn(chunk.shape, generator=generator)
+        return layer(chunk * noise.to(chunk.device, non_blocking=True))
+
     with counting() as seen:
-        output = chunked_forward(
-            lambda mask: mask.sum(1) * weight, mask, chunk_size=2, chunk_mask="mask"
-        )
-        output.sum().backward()
-    return output.tolist(), len(seen.waits)
+        chunked_forward(encode, batch, chunk_size=2).sum().backward()
+    error = error_of(chunked_forward, layer, batch, chunk_size=2)
+    chunked_forward(layer, batch, chunk_size=2)
+    return seen.waits, bool(layer.weight.grad.isnan().all()), str(error)
 
 
-def test_a_mask_on_the_device_costs_one_wait(simulated):
-    assert simulated.run(count_waits)[0] == (list(range(1, 10)), 1)
+def test_a_replay_that_differs_gives_nan_at_once_and_an_error_in_the_next_call(simulated):
+    waits, is_nan, message = simulated.run(replay_with_a_generator_of_its_own)[0]
+    assert (waits, is_nan) == ([], True)
+    assert "another output when a chunk ran again in an earlier backward pass" in message

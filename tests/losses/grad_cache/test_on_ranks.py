@@ -8,6 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from lightning_gather import all_gather
+from lightning_gather._comm import current_step
 from lightning_gather.losses import CLIPLoss, chunked_forward
 from tests.checks import assert_close, error_of, own_rows, recorded_calls, the_same_error
 from tests.losses.dense import dense_clip_loss
@@ -25,8 +27,12 @@ class Towers(L.LightningModule):
         self.right = nn.Linear(6, 4)
         self.loss = CLIPLoss()
 
+    def encode(self, rows, mask):
+        return self.left(rows)
+
     def training_step(self, batch):
-        left = chunked_forward(self.left, batch[:, 0], chunk_size=3)
+        mask = torch.arange(4) < batch[:, 0, :1].sign() + 2  # so that the padding is tried
+        left = chunked_forward(self.encode, batch[:, 0], mask, chunk_size=3, chunk_mask="mask")
         return self.loss(left, chunked_forward(self.right, batch[:, 1], chunk_size=2))
 
     def configure_optimizers(self):
@@ -111,25 +117,46 @@ def with_and_without_a_group(batch):
 def test_only_a_group_makes_the_ranks_agree_on_the_chunks(ranks):
     alone, agreed = zip(*ranks.run(with_and_without_a_group, torch.randn(11, 2)), strict=True)
     assert alone == (([3, 3, 1], 0), ([3, 1], 0), ([0], 0))
-    assert agreed == (([3, 3, 1], 1), ([2, 2, 0], 1), ([0, 0, 0], 1))
+    assert agreed == (([3, 3, 1], 1), ([2, 1, 1], 1), ([0, 0, 0], 1))
 
 
-def refusals():
-    batch, size = torch.ones(4, 2), 0 if dist.get_rank() == 1 else 2
-    wrapped = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-    errors = (
-        error_of(chunked_forward, nn.SyncBatchNorm(2), batch, chunk_size=size),
-        error_of(chunked_forward, wrapped, batch, chunk_size=2),
-        error_of(chunked_forward, lambda x: wrapped(x), batch, chunk_size=2),
-    )
-    with torch.no_grad():
-        expected = wrapped(batch)
-        assert_close(chunked_forward(wrapped, batch, chunk_size=1 + size), expected, 1e-6)
-    assert_close(chunked_forward(lambda x: wrapped.module(x), batch, chunk_size=2), expected, 1e-6)
-    return errors
+class Centred(nn.Module):
+    """It joins the ranks in both passes, and like many encoders it cannot take an empty chunk."""
+
+    _joins_ranks = True
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.runs = nn.Linear(2, 2).double(), []
+
+    def forward(self, chunk):
+        self.runs.append((len(chunk), current_step().is_stand_in))
+        rows = self.layer(chunk.view(len(chunk), -1))
+        return (rows - all_gather(rows).mean(0)).sin()
 
 
-def test_refusals_reach_every_rank(ranks):
-    bad_size, wrapped, in_a_function = zip(*ranks.run(refusals), strict=True)
-    assert "rank 1: chunk_size must be" in the_same_error(bad_size, ValueError)
-    assert "inside the module that DDP wraps" in the_same_error(wrapped + in_a_function, TypeError)
+def encode_with_fillers(model, batch):
+    output = chunked_forward(model, own_rows(batch, (5, 1, 2)), chunk_size=2)
+    (gradient,) = torch.autograd.grad(output.sum(), model.layer.weight)
+    dist.all_reduce(gradient)
+    return (all_gather(output).detach(), gradient), model.runs
+
+
+def test_a_rank_that_is_out_of_rows_stands_in_for_each_chunk_in_both_passes(ranks):
+    model, batch = Centred(), torch.randn(8, 2, dtype=torch.float64)
+    results, runs = zip(*ranks.run(encode_with_fillers, model, batch), strict=True)
+    together = [[0, 1, 5, 6], [2, 3, 7], [4]]
+    output = torch.cat([model(batch[rows]) for rows in together])
+    output = output[torch.tensor([row for rows in together for row in rows]).argsort()]
+    assert_close(results, [(output, *torch.autograd.grad(output.sum(), model.layer.weight))] * 3)
+    first_pass = [(1, False), (1, True), (1, True)]
+    assert runs[1] == first_pass + first_pass[::-1]
+
+
+def refuse_on_one_rank():
+    size = 0 if dist.get_rank() == 1 else 2
+    return error_of(chunked_forward, nn.SyncBatchNorm(2), torch.ones(4, 2), chunk_size=size)
+
+
+def test_a_refusal_reaches_every_rank(ranks):
+    assert "rank 1: chunk_size must" in the_same_error(ranks.run(refuse_on_one_rank), ValueError)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import random
+import warnings
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ class Encoder(nn.Module):
         self.table, self.shapes = nn.Embedding(10, 3, dtype=torch.float64), []
 
     def forward(self, input_ids, attention_mask, gain=1.0):
-        self.shapes.append(tuple(input_ids.shape))
+        self.shapes += [tuple(input_ids.shape)] * self.training  # the trial runs in eval mode
         assert input_ids.is_contiguous()
         mask = attention_mask.bool()[..., None]
         positions = (mask.cumsum(1) > 0).cumsum(1)
@@ -83,7 +84,7 @@ def test_an_embedding_may_be_as_wide_as_a_chunk_is_long():
 @pytest.mark.parametrize("lengths", [[4, 1, 3], [2, 2, 2], [3]], ids=str)
 def test_values_for_each_token_are_refused(lengths):
     def encode(input_ids, attention_mask):
-        return {"pooled": input_ids.sum(1), "states": input_ids[..., None] * 2.0}
+        return {"pooled": attention_mask.sum(1), "states": input_ids[..., None] * 2.0}
 
     with pytest.raises(ValueError, match=r'output\["states"\] has values for each token.*Pool'):
         masked(encode, **padded(lengths, 4), chunk_size=2)
@@ -104,6 +105,83 @@ def test_a_pad_value_puts_tokens_back_into_their_columns(side):
         states = expected["states"].masked_fill(tokens["attention_mask"][..., None] == 0, -2)
         assert_close(actual["pooled"], expected["pooled"])
         assert_close(*(with_gradients(x, table.weight) for x in (actual["states"], states)))
+
+
+@pytest.mark.parametrize("lengths", [[3, 3], [3, 1], [1, 1, 1]], ids=str)
+def test_a_number_for_each_token_is_told_from_an_embedding_of_that_width(lengths):
+    def encode(input_ids, attention_mask):
+        scores = input_ids * attention_mask * 1.0
+        return scores, scores.sum(1, keepdim=True).repeat(1, max(lengths)), attention_mask
+
+    tokens = padded(lengths, 3)
+    scores, *others = encode(**tokens)
+    expected = scores.masked_fill(tokens["attention_mask"] == 0, -1), *others
+    if min(lengths) < 3:
+        assert_close(masked(encode, **tokens, chunk_size=2, chunk_pad_value=-1), expected)
+    assert_close(masked(encode, **tokens, chunk_size=2, chunk_output=1), others[0])
+
+
+class Positional(nn.Module):
+    """It counts positions from the first column, as BERT and GPT-2 do."""
+
+    def __init__(self, marks_padding=False):
+        super().__init__()
+        self.table, self.places = nn.Embedding(10, 3), nn.Parameter(torch.randn(8, 3))
+        self.dropout, self.marks_padding = nn.Dropout(0.0), marks_padding
+
+    def forward(self, input_ids, attention_mask):
+        states = self.dropout(self.table(input_ids) + self.places[: input_ids.shape[1]]).sin()
+        return (states * (attention_mask.bool() ^ self.marks_padding)[..., None]).sum(1)
+
+
+class FixedLength(Positional):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids.view(len(input_ids), 8), attention_mask)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "side"),
+    [
+        (Positional(), "left"),
+        (Positional(marks_padding=True), "right"),
+        (Positional(marks_padding=True), "left"),
+        (FixedLength(), "right"),
+    ],
+)
+def test_an_encoder_that_needs_its_padding_keeps_it(encoder, side):
+    encoder, tokens = encoder.double(), padded([2, 7, 1, 6, 3], 8, side)
+    tokens["attention_mask"] ^= encoder.marks_padding
+    expected = with_gradients(encoder(**tokens), encoder.places)
+    with pytest.warns(UserWarning, match="keeps the padding") as warned:
+        outputs = [masked(encoder, **tokens, chunk_size=2) for _ in range(3)]
+    assert len(warned) == 1
+    assert_close([with_gradients(output, encoder.places) for output in outputs], [expected] * 3)
+
+
+def test_positions_that_start_at_zero_are_noticed_once_they_have_learned():
+    encoder, tokens = Positional().double(), padded([2, 7, 1, 6, 3], 8, "left")
+    encoder.places.data.zero_()
+    masked(encoder, **tokens, chunk_size=2)
+    encoder.places.data.normal_()
+    with pytest.warns(UserWarning, match="keeps the padding"):
+        assert_close(masked(encoder, **tokens, chunk_size=2), encoder(**tokens))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_trial_leaves_no_trace(is_compiled):
+    model, tokens, results = Positional(), padded([2, 7, 1, 6, 3], 8), []
+    model.dropout.p, graphs = 0.5, []
+    encoder = model
+    if is_compiled:
+        encoder = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(3):  # the third has no trial
+            torch.manual_seed(1)
+            results.append((masked(encoder, **tokens, chunk_size=5), torch.rand(2)))
+    assert_close(results[0], results[2], 0)
+    assert model.dropout.training
+    assert len(graphs) == is_compiled
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,32 @@
+"""What costly checks have found out about an encoder, and when they are due again."""
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class Reminder:
+    calls: int = 0
+    finding: Any = None
+
+    def count_call(self) -> bool:
+        """True for calls 1, 2, 4, 8 and so on: weights that start at zero may hide a fault."""
+        self.calls += 1
+        return self.calls.bit_count() == 1
+
+
+_reminders: weakref.WeakKeyDictionary[Any, dict[Any, Reminder]] = weakref.WeakKeyDictionary()
+
+
+def reminder_for(encoder: Any, modules: Sequence[nn.Module], *topic: Hashable) -> Reminder:
+    """The same one for a lambda or a partial that each step makes anew."""
+    while isinstance(encoder, functools.partial):
+        encoder = encoder.func
+    kind: Any = getattr(encoder, "__code__", type(encoder))
+    owner = modules[0] if modules else kind
+    return _reminders.setdefault(owner, {}).setdefault((kind, *topic), Reminder())

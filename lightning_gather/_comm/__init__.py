@@ -15,6 +15,7 @@ from lightning_gather._comm._groups import (
     world_device,
 )
 from lightning_gather._comm._handshake import short_name
+from lightning_gather._comm._offers import Offer
 from lightning_gather._comm._operators import gather_stacks
 from lightning_gather._comm._planning import check_layout_options
 from lightning_gather._comm._step import StepState, current_step, use_step
@@ -24,6 +25,7 @@ __all__ = [
     "LOCAL",
     "CommContext",
     "DirectCall",
+    "Offer",
     "StepState",
     "check_layout_options",
     "count_ranks",

@@ -59,9 +59,11 @@ class CommContext(Topology):
         """Nested ``data`` reduced element by element. A rank that lacks a leaf adds nothing."""
         return reduce_tree(self, call, data, op, GatherOptions(**options))
 
-    def mean_of_rows(self, call: str, rows: Tensor | None, **options: Any) -> Tensor:
+    def mean_of_rows(
+        self, call: str, rows: Tensor | None, weights: Tensor | None = None, **options: Any
+    ) -> Tensor:
         """The mean along dim 0 of all ranks' ``rows``, or 0 if there are none."""
-        return mean_of_rows(self, call, rows, GatherOptions(**options))
+        return mean_of_rows(self, call, rows, weights, GatherOptions(**options))
 
     def all_gather_flat(self, flat: Tensor) -> Tensor:
         """Each rank's ``flat``, which has one size on all, as a row of a matrix."""

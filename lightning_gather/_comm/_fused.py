@@ -33,16 +33,19 @@ def exchange_blocks(
     dst: int | None,
     is_chunk: bool,
 ) -> None:
-    own, sizes = fuse(sources, channel.device), [count_bytes(each) for each in sinks]
+    sizes = [count_bytes(each) for each in sinks]
     if dst is not None:
-        is_small = max(sizes) * len(sizes) <= _FREE_PADDING_BYTES
+        own, is_small = (
+            fuse(sources, channel.device),
+            max(sizes) * len(sizes) <= _FREE_PADDING_BYTES,
+        )
         (_gather_to_one if is_small else _send_to_one)(channel, own, sinks, sizes, dst)
     elif _are_whole_rows(sizes) and (result := _adjoining(sinks)) is not None:
-        _all_gather(result, own, group=channel.group)
+        _all_gather(result, fuse(sources, channel.device), group=channel.group)
     elif _is_worth_padding(sizes):
-        _gather_padded(channel, own, sinks, sizes)
+        _gather_padded(channel, sources, sinks, sizes)
     else:
-        _broadcast_in_turn(channel, own, sinks, sizes)
+        _broadcast_in_turn(channel, fuse(sources, channel.device), sinks, sizes)
 
 
 def reduce_scatter(
@@ -95,11 +98,12 @@ def all_gather_flat(channel: Channel, flat: Tensor) -> Tensor:
 
 
 def _gather_padded(
-    channel: Channel, own: Tensor, sinks: Sequence[Sequence[Tensor]], sizes: list[int]
+    channel: Channel, sources: Sequence[Tensor], sinks: Sequence[Sequence[Tensor]], sizes: list[int]
 ) -> None:
     width = -(-max(sizes) // ALIGNMENT) * ALIGNMENT  # NCCL is slower on unaligned rows
-    if len(own) < width:
-        own = torch.nn.functional.pad(own, (0, width - len(own)))
+    if gap := width - sizes[channel.rank]:
+        sources = [*sources, torch.empty(gap, dtype=torch.uint8, device=channel.device)]
+    own = fuse(sources, channel.device)
     _unfuse_rows(all_gather_flat(channel, own).view(-1), sinks, sizes)
 
 

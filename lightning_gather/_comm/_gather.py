@@ -30,7 +30,12 @@ def gather_tree(comm: Topology, call: str, data: Any, options: GatherOptions) ->
         return (
             assemble_flat(plan, payloads) if options.dst in (None, comm.ranks[comm.rank]) else None
         )
-    call, blocks = short_name(call), planned.blocks
+    return fetch(comm, short_name(call), planned, options)
+
+
+def fetch(comm: Topology, call: str, planned: Planned, options: GatherOptions) -> Any:
+    """The rest of a gather whose ranks have shaken hands."""
+    plan, blocks = planned.plan, planned.blocks
     dst = None if options.dst is None else comm.ranks.index(options.dst)
     assembly = _allocate(comm, call, planned, options, receives=dst in (None, comm.rank))
     if assembly is None:

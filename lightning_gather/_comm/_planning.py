@@ -23,7 +23,7 @@ from lightning_gather._tree import (
 )
 
 _SETTINGS = struct.Struct("<?Q")  # whether gradients are on, and chunk_bytes or 0
-_CACHED_METADATA_BYTES = 2**20  # a large world's, as long as each fits in its header
+CACHED_METADATA_BYTES = 2**20  # a large world's, as long as each fits in its header
 _INTEGERS = (int, np.integer)
 
 
@@ -80,7 +80,7 @@ def plan_call(
         options.dim, options.concat, options.pad_value, elementwise, options.mix_devices
     )
     naming = Naming(short_name(call), options.root, "rank", comm.ranks, options.shape_hint)
-    is_small = sum(map(len, handshake.metadata)) <= _CACHED_METADATA_BYTES
+    is_small = sum(map(len, handshake.metadata)) <= CACHED_METADATA_BYTES
     read = _read_metadata_cached if is_small else _read_metadata
     plan, chunk_bytes = read(handshake.metadata, layout, naming)
     return Planned(plan, blocks, handshake, chunk_bytes, records_grad)

@@ -14,6 +14,7 @@ from lightning_gather._comm._failures import communicating
 from lightning_gather._comm._handshake import exchange_metadata, short_name
 from lightning_gather._comm._planning import GatherOptions, Planned, output_device, plan_call
 from lightning_gather._comm._transport import all_reduce
+from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._tree import Leaf, Output, array_dtype, build_tree, decode_text
 
@@ -43,20 +44,34 @@ def reduce_tree(comm: Topology, call: str, data: Any, op: ReduceOp, options: Gat
     return build_tree(planned.plan.tree, results)
 
 
-def mean_of_rows(comm: Topology, call: str, rows: Tensor | None, options: GatherOptions) -> Tensor:
+def mean_of_rows(
+    comm: Topology, call: str, rows: Tensor | None, weights: Tensor | None, options: GatherOptions
+) -> Tensor:
     """The mean along dim 0 of what a gather of ``rows`` would give. Every rank must call this."""
-    planned = plan_call(comm, call, rows, options, sends_data=False)
+    has_rows = rows is not None and len(rows) > 0
+    data = {options.root: rows, "weights": weights if has_rows else None}
+    planned = plan_call(comm, call, data, options._replace(root=""), sends_data=False)
     if not planned.plan.outputs:
         return torch.zeros(())
-    (output,) = planned.plan.outputs
+    call, (output, *weighted) = short_name(call), planned.plan.outputs
     (count, *shape), dtype = output.leaf.shape, getattr(torch, output.leaf.dtype)
+    if weighted and weighted[0].leaf.shape != (count,):
+        given = {part.source for part in weighted[0].parts}
+        held = (
+            (comm.ranks[x.source], "given" if x.source in given else "None") for x in output.parts
+        )
+        raise GatherMismatchError(f"{call}: weights is {contrast(held)}.")
     wide = accumulation_dtype(dtype)
-    if rows is not None and len(rows):
-        own = rows.sum(0, dtype=wide)
+    if rows is None or not has_rows:
+        device = output_device(comm, planned.blocks, output)
+        terms = [torch.zeros(shape, dtype=wide, device=device)]
+        terms += [terms[0].new_zeros((), dtype=wide.to_real()) for _ in weighted]
+    elif weights is None:
+        terms = [rows.sum(0, dtype=wide)]
     else:
-        own = torch.zeros(shape, dtype=wide, device=output_device(comm, planned.blocks, output))
-    (total,) = _reduce(comm, short_name(call), planned, [own], "sum", options.unused)
-    mean = total / max(count, 1)
+        terms = [(rows * weights.view(-1, *[1] * len(shape))).sum(0, dtype=wide), weights.sum()]
+    total, *weight = _reduce(comm, call, planned, terms, "sum", options.unused)
+    mean = total / (weight[0].masked_fill(weight[0] == 0, 1) if weight else max(count, 1))
     return mean.to(dtype) if dtype.is_floating_point else mean
 
 

@@ -5,7 +5,7 @@ through base e would leave a large logit at odds with its own log-sum-exp.
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 # Half-precision weights are stored times this. That keeps small probabilities clear of float16's
 # underflow, while the largest weight, 8, stays below its overflow.
 HALF_GAIN = 2.0**12
+
+LossKind = Literal["softmax", "distillation", "sigmoid"]
 
 
 class Operand(NamedTuple):
@@ -35,9 +37,10 @@ class Operand(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """The matrix ``scale * rows @ columns.T + bias``. Only the sigmoid has a bias.
+    """The matrix ``scale * rows @ columns.T + bias + column_bias``.
 
-    On an accelerator the numbers are tensors, and the host knows no bounds.
+    Only the sigmoid has a ``bias``. On an accelerator the numbers are tensors, and the host knows
+    no bounds.
     """
 
     rows: Operand
@@ -46,6 +49,7 @@ class Logits(NamedTuple):
     bias: Tensor | float = 0.0
     largest: float = math.inf  # no logit is further from the bias
     lowest_log_sum_exp: float = -math.inf
+    column_bias: Tensor | None = None
 
 
 class Mask(NamedTuple):
@@ -53,7 +57,7 @@ class Mask(NamedTuple):
 
     diagonal: int | None = None  # hides (i, diagonal + i)
     keys: tuple[tuple[Tensor, Tensor], ...] = ()  # up to two sets, by row and by column; equal hide
-    ceilings: Tensor | None = None  # by row; a logit above it is hidden
+    ceilings: Tensor | None = None  # by row; hides a logit that is above it without any bias
     guide: Logits | None = None  # if given, its logits are the ones held against the ceilings
 
 
@@ -70,15 +74,19 @@ class Softmax(NamedTuple):
     to_beat: Tensor | None = None  # the sums then tell whether some logit reaches this
 
     def select(self, span: slice) -> "Softmax":
-        return Softmax(*(None if each is None else each[..., span] for each in self))  # type: ignore[arg-type]
+        if span.stop - span.start == self.sums.shape[1]:
+            return self
+        return Softmax(*[None if each is None else each[..., span] for each in self])  # type: ignore[arg-type]
 
 
 class ScoreMatrix(NamedTuple):
     """Logits, the loss that they feed, and where their gradient goes.
 
-    With no ``by_row``, each visible pair is a negative of the sigmoid loss.
+    A "softmax" feeds ``by_row`` and perhaps ``by_column``. So does a "distillation", which has a
+    ``teacher``. For the "sigmoid", each visible pair is a negative.
     """
 
+    kind: LossKind
     logits: Logits
     mask: Mask = Mask()
     by_row: Softmax | None = None
@@ -168,8 +176,20 @@ class VectorKernels(Protocol):
         ``pairs`` adds to it first: counterparts, and the gradient by each of ``pair_products``.
         """
 
-    def log_add(self, first: Tensor, second: Tensor, out: Tensor) -> None:
-        """``logaddexp2``."""
+    def add_positives(
+        self,
+        log_sums: Tensor,
+        products: Tensor,
+        scale: Tensor | float,
+        offsets: Tensor | None,
+        log_sum_exp: Tensor,
+        by_pair: Tensor,
+    ) -> None:
+        """Complete ``(softmaxes, n)`` sums over negatives with ``products * scale + offsets``.
+
+        This fills ``log_sum_exp``, and the ``(2, n)`` sums over softmaxes of the positive's
+        cross-entropy in nats and of its derivative by that logit.
+        """
 
     def merge_sums(self, parts: Tensor, out: Tensor) -> None:
         """Join ``(parts, k, n)`` sums over different pairs into ``(k, n)``."""

@@ -43,8 +43,9 @@ class TileLoop:
         matrices = [each.matrix for each in kernels]
         self._is_one_strip = not kernels or any(each.by_column is not None for each in matrices)
         self._has_second_pass = any(
-            each.by_row is None
-            or any(x is not None for x in (each.teacher, each.row_gradient, each.column_gradient))
+            each.kind != "softmax"
+            or each.row_gradient is not None
+            or each.column_gradient is not None
             for each in matrices
         )
         if kernels:

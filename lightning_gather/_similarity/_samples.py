@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_gather._similarity._interface import (
     Logits,
+    LossKind,
     Mask,
     Operand,
     ScoreMatrix,
@@ -37,6 +38,7 @@ class TileKind(NamedTuple):
     has_to_beat: bool = False
     guide_dtype: torch.dtype | None = None
     teacher_dtype: torch.dtype | None = None
+    has_column_bias: bool = False
 
     @classmethod
     def of(cls, matrix: ScoreMatrix) -> "TileKind":
@@ -51,6 +53,7 @@ class TileKind(NamedTuple):
             by_row is not None and by_row.to_beat is not None,
             mask.guide.rows.values.dtype if mask.guide else None,
             matrix.teacher.logits.rows.values.dtype if matrix.teacher else None,
+            matrix.logits.column_bias is not None,
         )
 
     def run(
@@ -91,7 +94,8 @@ class TileKind(NamedTuple):
         def scores(dtype: torch.dtype, width: int) -> ScoreMatrix:
             by_row = softmax(_ROWS) if self.softmaxes else None
             by_column = softmax(_COLUMNS) if self.softmaxes > 1 else None
-            return ScoreMatrix(logits(dtype, width), Mask(), by_row, by_column)
+            kind: LossKind = "softmax" if self.softmaxes else "sigmoid"
+            return ScoreMatrix(kind, logits(dtype, width), Mask(), by_row, by_column)
 
         mask = Mask(
             None if self.teacher_dtype else 3,
@@ -99,7 +103,15 @@ class TileKind(NamedTuple):
             like.new_full((_ROWS,), 0.7) if self.has_ceilings else None,
             logits(self.guide_dtype, 16) if self.guide_dtype else None,
         )
-        return scores(self.dtype, 8)._replace(
+        matrix = scores(self.dtype, 8)
+        bias = (
+            (torch.arange(_COLUMNS, device=device) % 9).float() / 4
+            if self.has_column_bias
+            else None
+        )
+        return matrix._replace(
+            kind="distillation" if self.teacher_dtype else matrix.kind,
+            logits=matrix.logits._replace(column_bias=bias),
             mask=mask,
             labels=keys(5) if self.has_labels else None,
             teacher=scores(self.teacher_dtype, 16) if self.teacher_dtype else None,
@@ -128,7 +140,15 @@ class VectorKind(NamedTuple):
         ]
         parts = _operand(40, 2 * _ROWS, torch.float32, device).values.view(40, 2, _ROWS)
         kernels.merge_sums(parts, merged := torch.empty_like(parts[0]))
-        return [prepared.operand.values.float(), prepared.lengths, products, *gradients, merged]
+        results = [prepared.operand.values.float(), prepared.lengths, products, *gradients, merged]
+        results.append(
+            kernels.pair_products(Operand(given.float()), Operand(prepared.operand.values))
+        )
+        for offsets in (None, parts[2, 1]):
+            outputs = torch.empty_like(parts[:2]).unbind()
+            kernels.add_positives(parts[:2, 0], parts[2, 0], 4.0, offsets, *outputs)
+            results += outputs
+        return results
 
 
 def agree(actual: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> bool:

@@ -92,7 +92,7 @@ class TorchKernels:
         if not tile.is_kept:
             self._masked_logits(tile)
         sums = None
-        if self.matrix.by_row is None:
+        if self.matrix.kind == "sigmoid":
             sums = self._sigmoid(tile)
         elif self._teacher:
             sums = self._distillation(tile, self._teacher)
@@ -183,6 +183,8 @@ class TorchKernels:
             judged = logits if mask.guide is None else _apply_scale(tile.of_reference(), mask.guide)
             is_above = torch.gt(judged, mask.ceilings[tile.rows, None], out=self._spare(tile))
             logits.add_(is_above, alpha=self._hidden_logit)
+        if (bias := self.matrix.logits.column_bias) is not None:
+            logits.add_(bias[tile.columns])
         for keys in self._keys:
             logits.add_(_are_equal(tile, keys, self._spare(tile)), alpha=self._hidden_logit)
         self._fill_diagonal(tile, logits, self._hidden_logit)

@@ -3,12 +3,15 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gather._precision import accumulation_dtype, unit_rows
 from lightning_gather._similarity._interface import Operand, Prepared
 from lightning_gather._similarity._products import HALF_DTYPES
 from lightning_gather._similarity._sums import LOG_SUM, log_sum
+
+_LINEAR_FROM = 40  # from here on, log(1 + exp(x)) is x, in float64 too
 
 
 def prepare(given: Tensor, dtype: torch.dtype, normalize: bool) -> Prepared:
@@ -30,7 +33,7 @@ def prepare(given: Tensor, dtype: torch.dtype, normalize: bool) -> Prepared:
 
 
 def pair_products(left: Operand, right: Operand) -> Tensor:
-    products = (left.values.to(right.dtype) * right.values).sum(1)
+    products = (left.values.to(left.dtype) * right.values).sum(1)
     for factors in (left.factors, right.factors):
         if factors is not None:
             products *= factors
@@ -55,6 +58,21 @@ def pull_back(
     along = pair_products(Operand(gradient, operand.factors), operand)
     gradient.addcmul_(along[:, None], operand.values, value=-1)
     return gradient.mul_((factor / divisors)[:, None])
+
+
+def add_positives(
+    log_sums: Tensor,
+    products: Tensor,
+    scale: Tensor | float,
+    offsets: Tensor | None,
+    log_sum_exp: Tensor,
+    by_pair: Tensor,
+) -> None:
+    positives = products * scale if offsets is None else (products * scale).add_(offsets)
+    log_add(log_sums, positives, log_sum_exp)
+    excess, (terms, slopes) = (log_sums - positives).mul_(math.log(2)), by_pair.unbind()
+    torch.sum(F.softplus(excess, threshold=_LINEAR_FROM), 0, out=terms)
+    torch.sum(excess.sigmoid_(), 0, out=slopes).neg_()
 
 
 def log_add(first: Tensor, second: Tensor, out: Tensor) -> None:

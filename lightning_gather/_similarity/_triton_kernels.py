@@ -58,7 +58,7 @@ class TritonKernels:
         logits, reference = matrix.logits, matrix.reference
         self._constants = _NO_FEATURES | {
             "scale": _on_device(logits.scale, logits.rows),
-            "bias": None if matrix.by_row else _on_device(logits.bias, logits.rows),
+            "bias": _on_device(logits.bias, logits.rows) if matrix.kind == "sigmoid" else None,
             "reference_scale": reference and _on_device(reference.scale, logits.rows),
             "TARGETS": matrix.by_row is not None and matrix.by_row.targets is not None,
         }
@@ -85,8 +85,8 @@ class TritonKernels:
         values, factors = matrix.logits.rows
         weights = tile.products if factors is None else tile.empty(values.dtype)
         totals = None
-        if matrix.by_row is None or matrix.teacher:
-            totals = tile.products.new_empty(across * down, 1 if matrix.teacher else 2)
+        if matrix.kind != "softmax":
+            totals = tile.products.new_empty(across * down, 2 if matrix.kind == "sigmoid" else 1)
         arguments = {"weights": weights, "totals": totals}
         for side, softmax in _sides(matrix, tile):
             arguments |= {f"{side}_lse": softmax.log_sum_exp, f"{side}_targets": softmax.targets}
@@ -106,6 +106,8 @@ class TritonKernels:
             if by_row is not None:  # a program knows no strides, and a caller's ids may have one
                 arguments[f"row_{name}"] = by_row[tile.rows].contiguous()
                 arguments[f"column_{name}"] = by_column[tile.columns].contiguous()
+        if matrix.logits.column_bias is not None:
+            arguments["column_bias"] = matrix.logits.column_bias[tile.columns].contiguous()
         shift = tile.rows.start - tile.columns.start
         arguments |= {
             "products": tile.products,
@@ -159,8 +161,31 @@ class TritonVectors:
         )
         return gradient
 
-    def log_add(self, first: Tensor, second: Tensor, out: Tensor) -> None:
-        torch.logaddexp2(first, second, out=out)
+    def add_positives(
+        self,
+        log_sums: Tensor,
+        products: Tensor,
+        scale: Tensor | float,
+        offsets: Tensor | None,
+        log_sum_exp: Tensor,
+        by_pair: Tensor,
+    ) -> None:
+        count, length = log_sums.shape
+        launch(
+            vector_programs.add_positives,
+            (-(-length // vector_programs.PAIRS.value),),
+            log_sums=log_sums,
+            products=products,
+            scale=_on_device(scale, Operand(products)),
+            offsets=offsets,
+            log_sum_exp=log_sum_exp,
+            by_pair=by_pair,
+            sums_stride=log_sums.stride(0),
+            out_stride=log_sum_exp.stride(0),
+            pair_stride=by_pair.stride(0),
+            length=length,
+            SOFTMAXES=count,
+        )
 
     def merge_sums(self, parts: Tensor, out: Tensor) -> None:
         _merge_sums(parts, out, add=False)

@@ -22,6 +22,7 @@ _VARYING = ["height", "width", "diagonal", "scale", "bias", "reference_scale", "
     for side in ("row", "column")
     for name in ("keys", "more_keys", "labels", "to_beat", "lse", "targets", "teacher_lse")
 ]
+_VARYING += ["column_bias"]
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -35,6 +36,7 @@ def visit(
     # Its logits, and the reference's.
     scale,
     bias,
+    column_bias,
     row_factors,
     column_factors,
     reference_scale,
@@ -95,6 +97,8 @@ def visit(
         has_target &= _are_equal(row_labels, column_labels, rows, columns, is_row, is_column)
     if bias is not None:
         logits += tl.load(bias)
+    if column_bias is not None:
+        logits += tl.load(column_bias + columns, is_column, 0.0)[None, :]
     logits = tl.where(visible, logits, _HIDDEN_LOGIT)
 
     if weights is None:
@@ -106,7 +110,7 @@ def visit(
     else:
         block = down.to(tl.int64) * tl.num_programs(0) + across
         if row_lse is None:
-            terms, result = _sigmoid(logits)
+            terms, result = sigmoid(logits)
             tl.store(totals + 2 * block, tl.sum(terms))
             tl.store(totals + 2 * block + 1, tl.sum(result))
         else:
@@ -192,7 +196,7 @@ def _log_probability(logits, lse, at, inside, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _sigmoid(logits):
+def sigmoid(logits):
     """``log2(1 + 2**logit)``, and the sigmoid."""
     small = tl.exp2(-tl.abs(logits))
     rounded = 1.0 + small

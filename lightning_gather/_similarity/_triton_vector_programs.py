@@ -9,9 +9,13 @@ feature off when the program is compiled.
 import triton
 import triton.language as tl
 
+from lightning_gather._similarity._triton_tile_programs import sigmoid
+
 PARTS, POSITIONS = tl.constexpr(32), tl.constexpr(64)  # that `merge_sums` takes at a time
+PAIRS = tl.constexpr(256)  # and `add_positives`
 
 _HIDDEN_LOGIT = tl.constexpr(-1e37)
+_LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -78,6 +82,43 @@ def pull_back(
         result -= (tl.sum(result * vectors, 1) * own * own)[:, None] * vectors
         result /= tl.load(divisors + rows, rows < height, 1.0)[:, None]
     tl.store(gradient + offsets, result * tl.load(factor), inside)
+
+
+# Uneven batches move all of these about, which must not compile the program again and again.
+_SPANS = ["log_sums", "products", "scale", "offsets", "log_sum_exp", "by_pair"]
+
+
+@triton.jit(do_not_specialize=[*_SPANS, "sums_stride", "out_stride", "pair_stride", "length"])
+def add_positives(
+    log_sums,
+    products,
+    scale,
+    offsets,
+    log_sum_exp,
+    by_pair,
+    sums_stride,
+    out_stride,
+    pair_stride,
+    length,
+    SOFTMAXES: tl.constexpr,
+):
+    at = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    inside = at < length
+    positives = tl.load(products + at, inside, 0.0) * tl.load(scale)
+    if offsets is not None:
+        positives += tl.load(offsets + at, inside, 0.0)
+    terms, slopes = tl.zeros([PAIRS], tl.float32), tl.zeros([PAIRS], tl.float32)
+    for softmax in tl.static_range(SOFTMAXES):
+        others = tl.load(log_sums + softmax * sums_stride + at, inside, 0.0)
+        bits, probability = sigmoid(others - positives)
+        rest = tl.log2(1.0 + tl.exp2(-tl.abs(others - positives)))
+        tl.store(
+            log_sum_exp + softmax * out_stride + at, tl.maximum(others, positives) + rest, inside
+        )
+        terms += bits * _LN_2
+        slopes -= probability
+    tl.store(by_pair + at, terms, inside)
+    tl.store(by_pair + pair_stride + at, slopes, inside)
 
 
 @triton.jit(do_not_specialize=["parts", "out", "count", "part_stride", "out_stride", "length"])

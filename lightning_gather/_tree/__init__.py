@@ -18,7 +18,7 @@ from lightning_gather._tree._bytes import (
     wrap_bytes,
 )
 from lightning_gather._tree._concat import are_alike, can_concatenate, holds_tensors, tree_concat
-from lightning_gather._tree._ids import Ids, copy_ids, first_of_each_id, read_ids
+from lightning_gather._tree._ids import Ids, copy_ids, first_of_each_id, read_ids, read_keys
 from lightning_gather._tree._leaves import (
     Leaf,
     array_bytes,
@@ -31,6 +31,7 @@ from lightning_gather._tree._leaves import (
 )
 from lightning_gather._tree._nodes import (
     PLAIN_TYPES,
+    Branch,
     Rows,
     child_paths,
     flatten_node,
@@ -40,14 +41,16 @@ from lightning_gather._tree._nodes import (
     unflatten_node,
 )
 from lightning_gather._tree._plan import JoinOptions, Naming, Output, Plan, build_tree, make_plan
+from lightning_gather._tree._row_numbers import check_row_numbers, read_row_numbers
 from lightning_gather._tree._rows import Indices, num_rows, take_rows
-from lightning_gather._tree._schema import check_count, decode_schema, encode_schema, pack
+from lightning_gather._tree._schema import Schema, check_count, decode_schema, encode_schema, pack
 from lightning_gather._tree._values import decode_values, encode_values
 
 __all__ = [
     "ALIGNMENT",
     "PLAIN_TYPES",
     "Assembly",
+    "Branch",
     "Ids",
     "Indices",
     "JoinOptions",
@@ -56,6 +59,7 @@ __all__ = [
     "Output",
     "Plan",
     "Rows",
+    "Schema",
     "are_alike",
     "array_bytes",
     "array_dtype",
@@ -67,6 +71,7 @@ __all__ = [
     "can_concatenate",
     "check_count",
     "check_dense",
+    "check_row_numbers",
     "child_paths",
     "copy_ids",
     "count_bytes",
@@ -90,6 +95,8 @@ __all__ = [
     "pack",
     "read_bytes",
     "read_ids",
+    "read_keys",
+    "read_row_numbers",
     "split_by_part",
     "take_rows",
     "tree_concat",

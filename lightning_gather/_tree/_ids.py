@@ -1,5 +1,6 @@
 """Ids and labels, in the forms that loaders give them: their check, and their order."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, overload
@@ -31,6 +32,27 @@ def read_ids(
 
     ``ids`` has that shape, or is flat already. This never waits for the device.
     """
+    return _read(ids, name, shape, device, strings, wraps=not strings)
+
+
+def read_keys(
+    ids: Any, name: str, shape: Sequence[int], device: torch.device
+) -> tuple[Tensor, bool]:
+    """As ``read_ids``, for ids that are only compared: int64 keys, and whether they were strings.
+
+    A string's key is a hash of 64 bits, the same in every process.
+    """
+    read = _read(ids, name, shape, device, strings=True, wraps=True)
+    if isinstance(read, Tensor):
+        return read, False
+    encoded = (each.encode(errors="surrogatepass") for each in read)
+    digests = bytearray().join(hashlib.blake2b(x, digest_size=8).digest() for x in encoded)
+    return torch.from_numpy(np.frombuffer(digests, np.int64)).to(device, non_blocking=True), True
+
+
+def _read(
+    ids: Any, name: str, shape: Sequence[int], device: torch.device, strings: bool, wraps: bool
+) -> Ids:
     wanted = "integers or strings" if strings else "integers"
     values = _as_array(ids, name, wanted)
     count, found = math.prod(shape), tuple(values.shape)
@@ -44,7 +66,7 @@ def read_ids(
         return [] if strings else torch.empty(0, dtype=torch.int64, device=device)
     values = values.reshape(-1)
     if isinstance(values, np.ndarray):
-        read = _read_array(values, name, wanted, strings)
+        read = _read_array(values, name, wanted, strings, wraps)
         if isinstance(read, list):
             return read
         values = read
@@ -105,9 +127,9 @@ def _as_array(ids: Any, name: str, wanted: str) -> Tensor | NDArray[Any]:
     return _objects(ids)
 
 
-def _read_array(array: NDArray[Any], name: str, wanted: str, strings: bool) -> Ids:
+def _read_array(array: NDArray[Any], name: str, wanted: str, strings: bool, wraps: bool) -> Ids:
     # Where ids are only compared, those beyond int64 may wrap around.
-    if array.dtype.kind in "bi" or (array.dtype.kind == "u" and not strings):
+    if array.dtype.kind in "bi" or (array.dtype.kind == "u" and wraps):
         return torch.from_numpy(array.astype(np.int64))
     values = array.tolist()
     if strings and all(isinstance(each, str) for each in values):

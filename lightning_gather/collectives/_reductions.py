@@ -1,5 +1,6 @@
 """The public reductions, and a rank's place among the gathered rows."""
 
+import math
 import operator
 from typing import Any, Literal
 
@@ -8,7 +9,9 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import current_step, get_context
 from lightning_gather._errors import name_sources
+from lightning_gather._precision import accumulation_dtype
 from lightning_gather._torch_internals import never_compiled
+from lightning_gather._tree import check_row_numbers, read_row_numbers
 from lightning_gather.collectives._stand_ins import graph_links
 
 
@@ -50,7 +53,11 @@ def all_reduce(
 
 @never_compiled
 def global_mean(
-    values: Tensor | None, dim: int | None = None, *, group: ProcessGroup | None = None
+    values: Tensor | None,
+    dim: int | None = None,
+    *,
+    weights: Tensor | None = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """The mean over the values of all ranks: ``all_gather(values).mean(dim)``, but no row travels.
 
@@ -61,6 +68,8 @@ def global_mean(
     Args:
         values: This rank's values. Integers and booleans give a float32 mean.
         dim: ``None`` for the mean of all elements, whatever each rank's shape. 0 for the mean row.
+        weights: One for each row of ``values``, not negative. They get no gradient. If all are 0,
+            so is the mean.
         group: The ranks that take part. By default the strategy's, or else the world.
 
     Examples:
@@ -73,11 +82,26 @@ def global_mean(
         if dim not in (None, 0):
             raise ValueError(f"dim must be None or 0, along which the ranks lie, but got {dim!r}.")
         if isinstance(values, Tensor):
-            values = values.reshape(-1) if dim is None or not values.ndim else values
+            values = values if values.ndim else values[None]
+            if weights is not None:
+                weights = _checked_weights(weights, values, dim)
+            values = values.reshape(-1) if dim is None else values
             values = values[:0] if current_step().is_stand_in else values
         elif values is not None:
             raise TypeError(f"values must be a Tensor, but got a {type(values).__name__}.")
-    return comm.mean_of_rows(call, values, root="values", differentiable=True)
+    return comm.mean_of_rows(call, values, weights, root="values", differentiable=True)
+
+
+def _checked_weights(weights: Any, values: Tensor, dim: int | None) -> Tensor:
+    """One for each row of the mean, beside ``values``. On an accelerator a bad one becomes NaN."""
+    weights = read_row_numbers("weights", weights, values.shape[:1])
+    weights = weights.to(accumulation_dtype(values.dtype).to_real())
+    if weights.is_cpu or values.is_cpu:
+        check_row_numbers("weights", weights, are_weights=True)
+    else:
+        weights = weights + weights.sqrt().mul_(0)
+    weights = weights.to(values.device, non_blocking=weights.is_cpu)
+    return weights if dim == 0 else weights.repeat_interleave(math.prod(values.shape[1:]))
 
 
 @never_compiled

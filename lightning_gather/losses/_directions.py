@@ -1,7 +1,7 @@
 """InfoNCE's options, and the blocks of logits that they stand for."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from typing import Literal, NamedTuple, get_args
 
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_gather._similarity import Logits, Mask
-from lightning_gather.losses._engine import Block, GlobalBatch
+from lightning_gather.losses._engine import LOG2_E, Block, GlobalBatch
 
 PartitionMode = Literal["joint", "per_direction"]
 DEFAULT_DIRECTIONS = ("query_to_doc",)
 GUIDE = {"queries": "guide[0]", "documents": "guide[1]", "negatives": "guide[2]"}
+LOG_Q = {"documents": "log_q", "negatives": "negative_log_q", "shared_negatives": "shared_log_q"}
 
 _CANDIDATES = "documents", "negatives", "shared_negatives"
 _SOURCES = {  # of the rows, and of the columns
@@ -70,7 +71,30 @@ class Recipe(NamedTuple):
     def columns(self, has_guide: bool) -> set[str]:
         return {columns for _, _, columns in self._products(has_guide)}
 
-    def blocks(self, batch: GlobalBatch, negatives_each: int | None) -> list[Block]:
+    def biases(self, batch: GlobalBatch) -> dict[str, Tensor]:
+        """By source, what the logQ correction adds to the logits of its columns."""
+        given = [name for source, name in LOG_Q.items() if batch.is_given(name, source)]
+        if not given:
+            return {}
+        if of_queries := sorted(x for x in self.directions if x.endswith("_to_query")):
+            raise ValueError(
+                f"{batch.name}: {given[0]} cannot be combined with the direction "
+                f"{of_queries[0]!r}, whose candidates are queries, which have no sampling "
+                "probability. Compute that direction in a loss of its own."
+            )
+        for source, name in LOG_Q.items():
+            if name not in given and any(batch.counts[source]):
+                raise ValueError(
+                    f"{batch.name}: {given[0]} needs {name} too, or the {source} would be scored "
+                    "on another scale than the other candidates. If they were not sampled, pass "
+                    "zeros."
+                )
+        logs = {source: batch.per_row(name) for source, name in LOG_Q.items()}
+        return {source: x * -LOG2_E for source, x in logs.items() if x is not None}
+
+    def blocks(
+        self, batch: GlobalBatch, negatives_each: int | None, biases: Mapping[str, Tensor]
+    ) -> list[Block]:
         """``negatives_each`` is k, if this rank's hard negatives came as ``(n, k, d)``."""
         has_guide = batch.is_given(GUIDE["queries"], "queries", "negatives")
         pair_mask = batch.pair_mask("ids", "query_ids")
@@ -85,7 +109,8 @@ class Recipe(NamedTuple):
             guide = None
             if has_guide and columns in GUIDE:
                 guide = Logits(batch.rows(GUIDE[rows]), batch.columns(GUIDE[columns]))
-            block = Block(rows, columns, mask._replace(ceilings=ceilings, guide=guide))
+            mask = mask._replace(ceilings=ceilings, guide=guide)
+            block = Block(rows, columns, mask, bias=biases.get(columns))
             if direction == "doc_to_query":
                 block = block._replace(row_softmax=reverse)
             elif columns == "documents" and self._reverses_by_columns(has_guide):
@@ -114,26 +139,27 @@ class Recipe(NamedTuple):
         """For each own pair, the highest logit that a negative of it may have."""
         margin = self.false_negative_margin
         if has_guide:
-            positives = batch.local.positives.get(GUIDE["queries"], batch.like)
+            positives = batch.own_positives(GUIDE["queries"])
             return batch.beyond_ties(positives, 1, GUIDE["queries"]) + float(margin or 0)
         if margin is None:
             return None
-        positives = batch.beyond_ties(batch.positives[batch.own], 1, "queries")
+        positives = batch.beyond_ties(batch.own_positives("queries"), 1, "queries")
         return (positives + float(margin)) * batch.in_base_2("logit_scale")
 
 
 def _mask_by_id(batch: GlobalBatch) -> Mask:
     """Hides the hard negatives that are a row's own document."""
-    ids, negative_ids = batch.ids("ids", "queries"), batch.ids("negative_ids", "negatives")
+    ids, negative_ids = batch.ids("ids"), batch.ids("negative_ids")
     if negative_ids is None:
         return Mask()
     if ids is None:
         raise ValueError(f"{batch.name}: negative_ids needs ids, but ids is None.")
+    batch.check_comparable("ids", "negative_ids")
     return Mask(keys=((ids[batch.own], negative_ids),))
 
 
 def _owners(batch: GlobalBatch, each: int) -> tuple[Tensor, Tensor]:
     """Keys that match a pair with its own hard negatives. Other ranks' fall outside the pairs."""
     device, start = batch.like.device, batch.span("negatives").start
-    places = torch.arange(-start, sum(batch.counts("negatives")) - start, device=device)
+    places = torch.arange(-start, sum(batch.counts["negatives"]) - start, device=device)
     return torch.arange(batch.own.stop - batch.own.start, device=device), places // each

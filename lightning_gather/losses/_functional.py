@@ -3,6 +3,7 @@
 Each names its inputs, and lists the blocks of logits that it scores.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,9 +25,10 @@ from lightning_gather.losses._engine import (
 )
 from lightning_gather.losses._inputs import (
     check_smoothing,
-    checked_ids,
     checked_pairs,
     checked_vectors,
+    ids_by_row,
+    numbers_by_row,
 )
 
 
@@ -36,7 +38,8 @@ def clip_loss(
     b: Tensor,
     logit_scale: float | Tensor,
     *,
-    ids: Tensor | None = None,
+    ids: Tensor | Sequence[str] | None = None,
+    weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     normalize: bool = True,
     group: ProcessGroup | None = None,
@@ -53,8 +56,10 @@ def clip_loss(
         a: ``(n, d)``. Row i matches row i of ``b``.
         b: ``(n, d)``. Only this side is gathered.
         logit_scale: 1 / temperature, the same on every rank.
-        ids: ``(n,)`` integers that name the item behind each pair. Pairs with equal ids are left
-            out of each other's negatives, across ranks too.
+        ids: ``(n,)`` integers or strings that name the item behind each pair. Pairs with equal ids
+            are left out of each other's negatives, across ranks too.
+        weights: ``(n,)``, not negative. The loss and the statistics are then weighted means over
+            all ranks' pairs. A pair of weight 0 is still a negative for the others.
         label_smoothing: The share of each target that is spread over its candidates.
         normalize: Scale rows to unit length first.
         group: The ranks that share the batch. By default the strategy's, or else the world.
@@ -74,11 +79,19 @@ def clip_loss(
 
     def describe() -> LossInputs:
         check_smoothing(label_smoothing)
-        return _two_towers(a, b, ids, normalize, logit_scale=logit_scale)
+        inputs = _two_towers(a, b, ids, normalize, logit_scale=logit_scale)
+        by_row = {"weights": numbers_by_row("weights", weights, a, "a")}
+        return inputs._replace(per_row={**inputs.per_row, **by_row})
 
     def score(batch: GlobalBatch) -> Outcome:
         block = Block("a", "b", batch.pair_mask("ids"), column_softmax=1)
-        return paired_softmax(batch, [block], smoothing=label_smoothing, accuracies=accuracies)
+        return paired_softmax(
+            batch,
+            [block],
+            smoothing=label_smoothing,
+            accuracies=accuracies,
+            weights=batch.per_row("weights"),
+        )
 
     agreed = {"label_smoothing": label_smoothing or 0, "return_stats": bool(return_stats)}
     agreed["normalize"] = bool(normalize)
@@ -92,7 +105,7 @@ def siglip_loss(
     logit_scale: float | Tensor,
     logit_bias: float | Tensor,
     *,
-    ids: Tensor | None = None,
+    ids: Tensor | Sequence[str] | None = None,
     normalize: bool = True,
     group: ProcessGroup | None = None,
     impl: Impl = "auto",
@@ -143,9 +156,8 @@ def nt_xent_loss(
         if not len(first):
             second = second.view_as(first)
         views = torch.stack([first, second], dim=1).flatten(0, 1)  # a sample's two are neighbours
-        neighbours = torch.arange(len(views), device=views.device) ^ 1
         sources, numbers = {name: Source(views, is_gathered=True)}, {"logit_scale": logit_scale}
-        return LossInputs(sources, numbers, normalize, ((name, name),), neighbours)
+        return LossInputs(sources, numbers, normalize, ((name, name),))
 
     def score(batch: GlobalBatch) -> Outcome:
         samples = torch.arange(batch.size, device=batch.like.device) // 2
@@ -158,7 +170,7 @@ def nt_xent_loss(
 @never_compiled
 def supcon_loss(
     features: Tensor,
-    labels: Tensor,
+    labels: Tensor | Sequence[str],
     logit_scale: float | Tensor,
     *,
     normalize: bool = True,
@@ -172,7 +184,7 @@ def supcon_loss(
 
     Args:
         features: ``(n, d)``, or ``(n, views, d)`` for several views of each sample.
-        labels: ``(n,)`` integers.
+        labels: ``(n,)`` integers or strings.
 
     Examples:
         >>> supcon_loss(torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 0, 1]), logit_scale=2.0)
@@ -181,19 +193,20 @@ def supcon_loss(
 
     def describe() -> LossInputs:
         rows = checked_vectors("features", features, grouped=True)
-        ids = checked_ids("labels", labels, features if features.ndim < 3 else features.flatten(1))
-        if ids is None and len(rows):
-            raise TypeError("labels must hold integers, but got None.")
-        if ids is not None and features.ndim == 3:
-            ids = ids.repeat_interleave(features.shape[1])
+        samples = features if features.ndim < 3 else features.flatten(1)
+        ids = ids_by_row("labels", labels, samples, "features")
+        if ids.values is None and len(rows):
+            raise TypeError("labels must hold integers or strings, but got None.")
+        if ids.values is not None and features.ndim == 3:
+            ids = ids._replace(values=ids.values.repeat_interleave(features.shape[1]))
         sources, numbers = (
             {"features": Source(rows, is_gathered=True)},
             {"logit_scale": logit_scale},
         )
-        return LossInputs(sources, numbers, normalize, ids={"labels": ids})
+        return LossInputs(sources, numbers, normalize, per_row={"labels": ids})
 
     def score(batch: GlobalBatch) -> Outcome:
-        every = batch.ids("labels", "features")
+        every = batch.ids("labels")
         assert every is not None
         block = Block("features", "features", batch.pair_mask(), column_softmax=1)
         return labelled_softmax(batch, block._replace(labels=(every[batch.own], every)))
@@ -204,5 +217,5 @@ def supcon_loss(
 def _two_towers(a: Any, b: Any, ids: Any, normalize: bool, **numbers: Tensor | float) -> LossInputs:
     rows, columns = checked_pairs(a=a, b=b)
     sources = {"a": Source(rows), "b": Source(columns, is_gathered=True)}
-    ids = {"ids": checked_ids("ids", ids, a)}
-    return LossInputs(sources, numbers, normalize, (("a", "b"),), ids=ids)
+    per_row = {"ids": ids_by_row("ids", ids, a, "a")}
+    return LossInputs(sources, numbers, normalize, (("a", "b"),), per_row)

@@ -8,7 +8,13 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._similarity import Impl
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.losses._directions import DEFAULT_DIRECTIONS, GUIDE, PartitionMode, Recipe
+from lightning_gather.losses._directions import (
+    DEFAULT_DIRECTIONS,
+    GUIDE,
+    LOG_Q,
+    PartitionMode,
+    Recipe,
+)
 from lightning_gather.losses._engine import (
     GlobalBatch,
     LossInputs,
@@ -20,9 +26,10 @@ from lightning_gather.losses._engine import (
 from lightning_gather.losses._inputs import (
     check_same_rows,
     check_smoothing,
-    checked_ids,
     checked_negatives,
     checked_pairs,
+    ids_by_row,
+    numbers_by_row,
 )
 
 
@@ -33,13 +40,13 @@ def info_nce_loss(
     logit_scale: float | Tensor,
     *,
     negatives: Tensor | None = None,
-    ids: Tensor | None = None,
-    negative_ids: Tensor | None = None,
+    ids: Tensor | Sequence[str] | None = None,
+    negative_ids: Tensor | Sequence[Any] | None = None,
     label_smoothing: float = 0.0,
     normalize: bool = True,
     group: ProcessGroup | None = None,
     impl: Impl = "auto",
-    query_ids: Tensor | None = None,
+    query_ids: Tensor | Sequence[str] | None = None,
     shared_negatives: Tensor | None = None,
     in_batch: bool = True,
     directions: Collection[str] = DEFAULT_DIRECTIONS,
@@ -47,6 +54,10 @@ def info_nce_loss(
     false_negative_margin: float | None = None,
     guide: Sequence[Tensor] | None = None,
     return_stats: bool = False,
+    weights: Tensor | None = None,
+    log_q: Tensor | None = None,
+    negative_log_q: Tensor | None = None,
+    shared_log_q: Tensor | None = None,
 ) -> Any:
     """The mean cross-entropy of each query over the documents and hard negatives of all ranks.
 
@@ -57,10 +68,10 @@ def info_nce_loss(
         queries: ``(n, d)``. Row i matches row i of ``documents``.
         documents: ``(n, d)``.
         negatives: ``(m, d)`` or ``(n, k, d)``, in any number on each rank. All queries see all.
-        ids: ``(n,)`` integers that name the documents. A candidate with the id of a query's own
-            document is left out of that query's negatives.
+        ids: ``(n,)`` integers or strings that name the documents. A candidate with the id of a
+            query's own document is left out of that query's negatives.
         negative_ids: The same for ``negatives``: ``(m,)`` or ``(n, k)``. It needs ``ids``.
-        query_ids: ``(n,)`` integers. Pairs with the same query are no negatives of each other.
+        query_ids: ``(n,)`` ids. Pairs with the same query are no negatives of each other.
         shared_negatives: ``(s, d)``, the same on every rank, such as a queue. They count once,
             never travel and get no gradient.
         in_batch: With False, the other pairs' documents are no negatives, as in MoCo.
@@ -74,6 +85,10 @@ def info_nce_loss(
             then decide what is dropped, and the margin is 0 unless given.
         return_stats: Return ``(loss, stats)``. ``stats["accuracy"]`` is the share of all ranks'
             pairs whose positive beats every negative that they see.
+        log_q: ``(n,)``, the log of each document's sampling probability. It is subtracted from that
+            document's scaled logit for every query, its own included, and gets no gradient.
+        negative_log_q, shared_log_q: The same for ``negatives`` and ``shared_negatives``. With any
+            of the three, every kind of candidate needs its own.
 
     Examples:
         >>> import torch
@@ -87,13 +102,8 @@ def info_nce_loss(
         check_smoothing(label_smoothing)
         recipe.check()
         own = _checked_vectors(queries, documents, negatives)
-        every_id = {"ids": checked_ids("ids", ids, queries), "negative_ids": None}
-        every_id["query_ids"] = checked_ids("query_ids", query_ids, queries)
         if negatives is not None:
-            every_id["negative_ids"] = checked_ids("negative_ids", negative_ids, negatives)
             _check_owners(negatives, len(queries), recipe)
-        elif negative_ids is not None and len(negative_ids):
-            raise ValueError("negative_ids needs negatives, but negatives is None.")
         shared = None
         if shared_negatives is not None:
             if guide is not None:
@@ -108,17 +118,35 @@ def info_nce_loss(
         for name, guide_name in GUIDE.items():
             sources[guide_name] = Source(of_guide.get(name), name in columns, is_frozen=True)
         pairs = ("queries", "documents"), (GUIDE["queries"], GUIDE["documents"])
-        return LossInputs(sources, {"logit_scale": logit_scale}, normalize, pairs, ids=every_id)
+        per_row = {
+            "ids": ids_by_row("ids", ids, queries, "queries"),
+            "query_ids": ids_by_row("query_ids", query_ids, queries, "queries"),
+            "negative_ids": ids_by_row("negative_ids", negative_ids, negatives, "negatives"),
+            "weights": numbers_by_row("weights", weights, queries, "queries"),
+        }
+        candidates = documents, negatives, shared_negatives
+        logs = zip(LOG_Q.items(), candidates, (log_q, negative_log_q, shared_log_q), strict=True)
+        for (source, name), vectors, given in logs:
+            per_row[name] = numbers_by_row(name, given, vectors, source)
+        numbers, has_owners = {"logit_scale": logit_scale}, "doc_to_doc" in recipe.directions
+        return LossInputs(sources, numbers, normalize, pairs, per_row, has_own_blocks=has_owners)
 
     def score(batch: GlobalBatch) -> Outcome:
-        blocks = recipe.blocks(batch, _negatives_each(negatives))
+        biases = recipe.biases(batch)
+        blocks = recipe.blocks(batch, _negatives_each(negatives), biases)
         if all(max(batch.meta.counts[block.columns]) < 0 for block in blocks):
             raise ValueError(
                 "info_nce_loss: in_batch=False needs negatives or shared_negatives, but both are "
                 "None on every rank."
             )
         return paired_softmax(
-            batch, blocks, smoothing=label_smoothing, copies=recipe.copies, accuracies=accuracies
+            batch,
+            blocks,
+            smoothing=label_smoothing,
+            copies=recipe.copies,
+            accuracies=accuracies,
+            weights=batch.per_row("weights"),
+            bias=biases.get("documents"),
         )
 
     agreed = recipe.changes() | ({"return_stats": True} if return_stats else {})

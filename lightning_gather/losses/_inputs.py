@@ -2,11 +2,20 @@
 
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_gather._tree import read_ids
+from lightning_gather._tree import read_keys, read_row_numbers
+
+
+class PerRow(NamedTuple):
+    """A value for each of this rank's vectors of a source. None if the argument was left out."""
+
+    values: Tensor | None
+    source: str
+    # Ids of either kind are int64. Numbers must be finite, and weights not negative either.
+    kind: Literal["integers", "strings", "numbers", "weights"] = "integers"
 
 
 def checked_vectors(name: str, given: Any, *, grouped: bool = False) -> Tensor:
@@ -54,8 +63,29 @@ def check_same_rows(**sides: Tensor) -> None:
 
 def checked_ids(name: str, ids: Any, vectors: Tensor) -> Tensor | None:
     """One int64 for each of ``vectors``. For ``(n, k, d)`` those may come as ``(n, k)`` too."""
-    shape = vectors.shape[:-1] or vectors.shape
-    return None if ids is None else read_ids(ids, name, shape, vectors.device)
+    return ids_by_row(name, ids, vectors, "").values
+
+
+def ids_by_row(name: str, ids: Any, vectors: Any, source: str) -> PerRow:
+    """As ``checked_ids``, for the ``vectors`` that were given for ``source``."""
+    if ids is None or _has_no_vectors(name, ids, vectors, source):
+        return PerRow(None, source)
+    keys, are_strings = read_keys(ids, name, vectors.shape[:-1] or vectors.shape, vectors.device)
+    return PerRow(keys, source, "strings" if are_strings else "integers")
+
+
+def numbers_by_row(name: str, given: Any, vectors: Any, source: str) -> PerRow:
+    """One number for each of the ``vectors`` that were given for ``source``."""
+    kind: Any = "weights" if name == "weights" else "numbers"
+    if given is None or _has_no_vectors(name, given, vectors, source):
+        return PerRow(None, source, kind)
+    return PerRow(read_row_numbers(name, given, vectors.shape[:-1] or vectors.shape), source, kind)
+
+
+def _has_no_vectors(name: str, given: Any, vectors: Tensor | None, source: str) -> bool:
+    if vectors is None and len(given):
+        raise ValueError(f"{name} needs {source}, but {source} is None.")
+    return vectors is None
 
 
 def check_number(name: str, value: Any) -> None:

@@ -61,13 +61,21 @@ class CLIPLoss(TemperatureLoss):
         self.label_smoothing = label_smoothing
         self.return_stats = return_stats
 
-    def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        a: Tensor,
+        b: Tensor,
+        ids: Tensor | Sequence[str] | None = None,
+        *,
+        weights: Tensor | None = None,
+    ) -> Any:
         """The global loss for this rank's ``(n, d)`` pairs. Every rank must call this."""
         return clip_loss(
             a,
             b,
             self._logit_scale(),
             ids=ids,
+            weights=weights,
             label_smoothing=self.label_smoothing,
             return_stats=self.return_stats,
             **self._options(),
@@ -99,7 +107,7 @@ class SigLIPLoss(TemperatureLoss):
             raise ValueError(f"bias must be a finite number, but got {bias!r}.")
         self._store("logit_bias", float(bias))
 
-    def forward(self, a: Tensor, b: Tensor, ids: Tensor | None = None) -> Tensor:
+    def forward(self, a: Tensor, b: Tensor, ids: Tensor | Sequence[str] | None = None) -> Tensor:
         """The global loss for this rank's ``(n, d)`` pairs. Every rank must call this."""
         return siglip_loss(a, b, self._logit_scale(), self.logit_bias, ids=ids, **self._options())
 
@@ -148,12 +156,16 @@ class InfoNCELoss(TemperatureLoss):
         queries: Tensor,
         documents: Tensor,
         negatives: Tensor | None = None,
-        ids: Tensor | None = None,
-        negative_ids: Tensor | None = None,
+        ids: Tensor | Sequence[str] | None = None,
+        negative_ids: Tensor | Sequence[Any] | None = None,
         *,
-        query_ids: Tensor | None = None,
+        query_ids: Tensor | Sequence[str] | None = None,
         shared_negatives: Tensor | None = None,
         guide: Sequence[Tensor] | None = None,
+        weights: Tensor | None = None,
+        log_q: Tensor | None = None,
+        negative_log_q: Tensor | None = None,
+        shared_log_q: Tensor | None = None,
     ) -> Any:
         """The global loss for this rank's pairs and hard negatives. Every rank must call this."""
         return info_nce_loss(
@@ -166,6 +178,10 @@ class InfoNCELoss(TemperatureLoss):
             query_ids=query_ids,
             shared_negatives=shared_negatives,
             guide=guide,
+            weights=weights,
+            log_q=log_q,
+            negative_log_q=negative_log_q,
+            shared_log_q=shared_log_q,
             label_smoothing=self.label_smoothing,
             in_batch=self.in_batch,
             directions=self.directions,
@@ -211,6 +227,6 @@ class SupConLoss(TemperatureLoss):
     ) -> None:
         super().__init__(temperature, learn_temperature, max_logit_scale, normalize, group, impl)
 
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, features: Tensor, labels: Tensor | Sequence[str]) -> Tensor:
         """The global loss for this rank's labelled features. Every rank must call this."""
         return supcon_loss(features, labels, self._logit_scale(), **self._options())

@@ -1,7 +1,9 @@
 """What the loss modules share: a temperature, and the options of every loss."""
 
 import math
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,10 +62,27 @@ class TemperatureLoss(nn.Module):
 
     def _store(self, name: str, value: float) -> None:
         self._starting_values[name] = value
+        stored = torch.tensor(value)
+        if _is_too_narrow(stored.dtype):
+            stored = torch.tensor(value, dtype=torch.float32)
         if self.learn_temperature:
-            self.register_parameter(name, nn.Parameter(torch.tensor(value)))
+            self.register_parameter(name, nn.Parameter(stored))
         else:
-            self.register_buffer(name, torch.tensor(value))
+            self.register_buffer(name, stored)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Every cast of a module comes here. One to half precision leaves our numbers float32."""
+        own = [getattr(self, name) for name in self._starting_values]
+        own += [each.grad for each in own]
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            is_cast = converted.dtype != tensor.dtype and _is_too_narrow(converted.dtype)
+            if is_cast and any(tensor is each for each in own):
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        return super()._apply(convert, recurse)
 
     def _options(self) -> dict[str, Any]:
         return {"normalize": self.normalize, "group": self.group, "impl": self.impl}
@@ -80,6 +99,15 @@ class TemperatureLoss(nn.Module):
         if self.max_logit_scale is None or not self.learn_temperature:
             return math.inf
         return math.log(self.max_logit_scale)
+
+
+def _is_too_narrow(dtype: torch.dtype) -> bool:
+    """bfloat16 would move a temperature by up to 2%, and round its small updates away.
+
+    DeepSpeed needs one dtype for all parameters, and steps a float32 copy of its own.
+    """
+    deepspeed = sys.modules.get("deepspeed.comm")
+    return dtype.itemsize < 4 and not (deepspeed and deepspeed.is_initialized())
 
 
 def _clamp_master_weight(parameter: Any, bound: float) -> None:

@@ -1,16 +1,17 @@
 """InfoNCE's options and distillation on a device, and the checks of numbers that stay there."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
 
-from lightning_gather import GatherMismatchError, losses
+from lightning_gather import GatherMismatchError, global_mean, losses
 from lightning_gather.compat import get_rank, get_world_size
 from tests.accelerator.checks import host_waits, on_device, own_part, splits, waits_in
 from tests.accelerator.pool import own_device
 from tests.accelerator.test_losses import kernels
-from tests.losses.cases import densely, random_distillation, random_recipe
+from tests.losses.cases import as_large, densely, random_distillation, random_recipe
 
 
 def own_arguments(case, split):
@@ -19,7 +20,7 @@ def own_arguments(case, split):
     def share(name, value):
         if name == "guide":
             return tuple(map(share, ("queries", "documents", "negatives"), value))
-        if name == "shared_negatives" or not torch.is_tensor(value):
+        if name.startswith("shared") or not torch.is_tensor(value):
             return value
         is_loose = name.startswith("negative") and case.arguments["negatives"].ndim == 2
         return own_part(value, (len(value), 0) if is_loose else split)
@@ -39,7 +40,8 @@ def check_recipes(seeds, most_waits):
         leaves = own[first].requires_grad_(), scale
 
         def step(impl, case=case, own=own, leaves=leaves):
-            value = getattr(losses, case.loss)(**own, logit_scale=leaves[1], impl=impl)
+            with as_large(sum(case.split) % 2):
+                value = getattr(losses, case.loss)(**own, logit_scale=leaves[1], impl=impl)
             value, stats = value if isinstance(value, tuple) else (value, {})
             return value, stats, *torch.autograd.grad(value, leaves)
 
@@ -87,6 +89,9 @@ def check_late_errors():
     assert clip_step(-1.0).isnan()
     with pytest.raises(ValueError, match=r"an earlier clip_loss.*must be positive, but got -1"):
         clip_step(5.0)
+    clip_step(1e8)
+    with pytest.raises(ValueError, match=r"an earlier clip_loss.*must be at most 131072"):
+        clip_step(5.0)
     assert clip_step(5.0).isfinite()
     if get_world_size() > 1:
         clip_step(5.0 + get_rank())
@@ -97,6 +102,23 @@ def check_late_errors():
 
 def test_a_bad_scale_on_the_device_raises_in_the_next_call(devices):
     devices.run(check_late_errors)
+
+
+def check_bad_numbers_by_row(rows):
+    a = on_device(torch.randn(rows, 2)).requires_grad_()
+    for name, bad in (("weights", -1), ("weights", math.inf), ("log_q", -math.inf)):
+        numbers = on_device(torch.tensor([1.0] * (rows - 1) + [1 if get_rank() else bad]))
+        loss = losses.info_nce_loss(a, a, 5.0, **{name: numbers})
+        assert loss.isnan()
+        assert torch.autograd.grad(loss, a)[0].isnan().all()
+        assert global_mean(a, weights=numbers).isnan()
+    assert not waits_in(lambda: global_mean(a, weights=numbers.exp()).backward())
+    assert not waits_in(lambda: losses.clip_loss(a, a, 5.0, ids=["x"] * rows, weights=[1] * rows))
+
+
+@pytest.mark.parametrize("rows", [3, 1400])
+def test_bad_weights_on_the_device_give_nan_on_every_rank(devices, rows):
+    devices.run(check_bad_numbers_by_row, rows)
 
 
 def check_a_device_that_lags():

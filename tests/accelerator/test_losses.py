@@ -11,6 +11,7 @@ from lightning_gather.compat import get_rank, get_world_size
 from tests.accelerator.checks import assert_near, own_part, splits, waits_in
 from tests.accelerator.pool import own_device
 from tests.losses import dense
+from tests.losses.cases import as_large
 
 ARGUMENTS = {
     "clip_loss": lambda a, b, ids, s: ((a, b, s), {"ids": ids, "label_smoothing": 0.1}),
@@ -46,7 +47,10 @@ def check_losses(dtype, tolerance, scale=10.0, autocast=None):
         for impl, split in ((i, split) for i in kernels() for split in splits(26)[-2:]):
             x, y = (own_part(v.data, split).to(dtype).to(device).requires_grad_() for v in (a, b))
             s = scale.data.float().to(device if all(split) else "cpu").requires_grad_()
-            with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            with (
+                torch.autocast(device.type, autocast, enabled=autocast is not None),
+                as_large(dtype == torch.float16),
+            ):
                 loss = call(name, x, y, own_part(ids, split), s, impl=impl)
             loss.backward()
             assert (loss.device, loss.dtype) == (device, torch.float32)
@@ -128,7 +132,7 @@ def check_several_tiles(dtype):
         gradients = [own_part(x, split) for x in torch.autograd.grad(expected, wide)]
         for impl in kernels():
             own = [own_part(x, split).detach().requires_grad_() for x in (a, b)]
-            with small_tiles() if device.type == "sim" else contextlib.nullcontext():
+            with as_large(), small_tiles() if device.type == "sim" else contextlib.nullcontext():
                 loss = getattr(losses, name)(*own, *numbers, impl=impl)
             assert_near(loss, expected, 1e-4, f"{name} {impl}")
             gain = 2.0**10  # as a gradient scaler's, which keeps float16 from underflowing
@@ -181,7 +185,10 @@ def count_waits():
     scale, counts = torch.tensor(10.0, device=own_device(), requires_grad=True), {}
     for ids in (torch.arange(len(a)) // 2, torch.arange(len(a), device=a.device) // 2):
         for name in ARGUMENTS:
-            with torch.autocast(a.device.type, torch.bfloat16, enabled=ids.is_cpu):
+            with (
+                torch.autocast(a.device.type, torch.bfloat16, enabled=ids.is_cpu),
+                as_large(ids.is_cpu),
+            ):
                 waits = waits_in(lambda n=name, ids=ids: call(n, a, b, ids, scale).backward())
             counts[name, ids.device.type] = waits
     for module in (losses.CLIPLoss().to(a.device), losses.SigLIPLoss().to(a.device)):

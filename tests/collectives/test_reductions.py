@@ -163,7 +163,30 @@ def test_a_stand_in_adds_no_row_and_gets_zero_gradients(ranks):
     assert ranks.run(gather_in_a_stand_in_step) == [3, 0, 3]
 
 
+def weighted_means(values, weights):
+    own, results = own_rows(values, (4, 0, 2)).clone().requires_grad_(), []
+    for dim in (None, 0):
+        mean = global_mean(own, dim, weights=own_rows(weights, (4, 0, 2)) if len(own) else None)
+        results += mean.detach(), all_gather(torch.autograd.grad(mean.square().sum(), own)[0]) / 3
+    assert global_mean(own, weights=torch.zeros(len(own))) == 0
+    assert_close(global_mean(own, weights=[1] * len(own)), global_mean(own))
+    return results
+
+
+def test_weighted_means(ranks):
+    values, weights = torch.randn(6, 2, 3).double().requires_grad_(), torch.arange(6)
+    row = (values * weights[:, None, None]).sum(0) / weights.sum()
+    expected = [
+        each
+        for mean in (row.mean(), row)
+        for each in (mean, torch.autograd.grad(mean.square().sum(), values, retain_graph=True)[0])
+    ]
+    assert_close(ranks.run(weighted_means, values.detach(), weights), [expected] * 3)
+
+
 BAD_CALLS = {
+    "negative": (lambda r: global_mean(torch.ones(1), weights=[r - 1]), "rank 0: weights must be"),
+    "weights": (lambda r: global_mean(torch.ones(1), weights=[1] if r else None), "None on rank 0"),
     "shape": (lambda r: all_reduce({"a": torch.ones(1 + r)}), 'data["a"] has shape (1,) on rank 0'),
     "op": (lambda r: all_reduce(1, "max" if r else "sum"), "all_reduce(op=max) on ranks 1-2"),
     "mean": (lambda r: all_reduce(1, "mean"), "For a mean, use global_mean"),

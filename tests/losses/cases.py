@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_gather import losses
 from lightning_gather._similarity import _products, _torch_kernels
 from lightning_gather._similarity._interface import Tiling
+from lightning_gather.losses._engine import _global_batch
 from tests.checks import algorithms_of, own_rows
 from tests.losses import dense
 
@@ -23,6 +24,7 @@ VECTORS = {
 }
 LOSSES = list(VECTORS)
 NUMBERS = "logit_scale", "logit_bias"
+LOG_Q = {"documents": "log_q", "negatives": "negative_log_q", "shared_negatives": "shared_log_q"}
 SMALL_TILES = Tiling(side=3, kept_bytes=200)  # some tiles are kept, some computed again
 
 
@@ -73,6 +75,9 @@ def random_case(loss, seed, scales, most_rows=9, widths=(2, 7)):
             options["negative_ids"] = ids[rows:]
     width, scale, noise = draw.choice(widths), draw.choice(scales), draw.choice([0.1, 5])
     arguments = arguments_for(loss, rows, width, scale, noise, negatives, **options)
+    if loss in ("clip_loss", "info_nce_loss") and seed % 3 == 1:
+        weights = torch.randn(rows, dtype=torch.float64).relu()
+        arguments["weights"] = weights * draw.choice([1e-3, 1, 1e4])
     return Case(loss, arguments, split, negative_split, backend=draw.choice(["gloo", "nccl"]))
 
 
@@ -111,6 +116,10 @@ def random_recipe(seed, scales, most_rows=9, widths=(2, 7)):
     if draw.random() < 0.3 and {"negatives", "shared_negatives"} & arguments.keys():
         arguments["in_batch"] = False
     arguments["return_stats"] = draw.random() < 0.5
+    if seed % 5 < 3 and set(chosen) <= {"doc_to_doc"}:
+        spread = 300 if seed % 5 == 2 and max(scales) > 100 else 3  # beyond any common shift
+        for source in LOG_Q.keys() & arguments.keys():
+            arguments[LOG_Q[source]] = spread * (arguments[source][..., 0].sin() - 1)
     names = [x for x in ("queries", "documents", "negatives", "logit_scale") if x in arguments]
     return case._replace(frozen=draw.sample(names, draw.choice([0, 0, 1, 2])))
 
@@ -131,7 +140,7 @@ def value_and_gradients(function, arguments, frozen=(), **options):
     leaves = {
         name: torch.tensor(value, dtype=dtype) if name in NUMBERS else value.clone()
         for name, value in arguments.items()
-        if name in NUMBERS or _is_float(value)
+        if name in NUMBERS or (_is_float(value) and name not in ("weights", *LOG_Q.values()))
     }
     for name, leaf in leaves.items():
         leaf.requires_grad_(name not in frozen)
@@ -153,7 +162,7 @@ def own_part(case):
     def share(name, value):
         if name == "guide":
             return tuple(map(share, ("queries", "documents", "negatives"), value))
-        if name == "shared_negatives":
+        if name.startswith("shared"):
             return value
         split = case.negative_split if name.startswith("negative") else case.split
         return own_rows(value, split) if isinstance(value, torch.Tensor) else value
@@ -179,11 +188,17 @@ def over_ranks(ranks, cases, *, half_products=False):
 
 def _run_own_parts(cases, half_products):
     results = []
-    for case in cases:
+    for index, case in enumerate(cases):
         products = WideProducts() if half_products else contextlib.nullcontext()
-        with algorithms_of(case.backend), tiles_of(SMALL_TILES), products:
+        with algorithms_of(case.backend), tiles_of(SMALL_TILES), products, as_large(index & 2):
             results.append(in_one_process(own_part(case)))
     return results
+
+
+def as_large(is_large=True):
+    """Each rank scores only its own rows, as it does in a large batch."""
+    limits = dict.fromkeys(("_REPLICATED_WORK_ON_CPU", "_REPLICATED_WORK"), -1)
+    return mock.patch.multiple(_global_batch, **limits) if is_large else contextlib.nullcontext()
 
 
 def tiles_of(tiling):

@@ -21,6 +21,10 @@ def dense_info_nce_loss(
     false_negative_margin=None,
     guide=None,
     return_stats=False,
+    weights=None,
+    log_q=None,
+    negative_log_q=None,
+    shared_log_q=None,
 ):
     rows, none = torch.arange(len(queries)), documents[:0]
     mined = none if negatives is None else negatives.flatten(0, -2)
@@ -65,16 +69,26 @@ def dense_info_nce_loss(
     if false_negative_margin is not None:
         visible = {k: v & (judged[k] <= own + false_negative_margin) for k, v in visible.items()}
 
+    positives = logit_scale * positives
+    scores = {name: logit_scale * each for name, each in scores.items()}
+    if log_q is not None:
+        every = [x.flatten() for x in (log_q, negative_log_q, shared_log_q) if x is not None]
+        positives = positives - log_q[:, None]
+        scores = {name: scores[name] - torch.cat(every) for name in directions}
+
     terms, right = [], torch.ones(len(rows), dtype=torch.bool)
     for row in rows:
         for group in [directions] if partition_mode == "joint" else [[x] for x in directions]:
             rivals = torch.cat([scores[name][row][visible[name][row]] for name in group])
             copies = [positives[row] for name in group if name in ("query_to_doc", "doc_to_query")]
-            logits = logit_scale * torch.cat([*copies, rivals])
+            logits = torch.cat([*copies, rivals])
             terms.append(F.cross_entropy(logits, torch.tensor(0), label_smoothing=label_smoothing))
             right[row] &= (rivals < positives[row]).all()
-    loss = torch.stack(terms).mean()
-    return (loss, {"accuracy": right.to(loss.dtype).mean()}) if return_stats else loss
+    terms = torch.stack(terms).view(len(rows), -1).mean(1)
+    shares = torch.ones_like(terms) if weights is None else weights
+    shares = shares / (shares.sum() or 1)
+    loss = terms @ shares
+    return (loss, {"accuracy": shares[right].sum()}) if return_stats else loss
 
 
 def dense_clip_loss(a, b, logit_scale, ids=None, return_stats=False, **options):

@@ -79,10 +79,14 @@ def count_exchanges(cases):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_exchanges_of_a_batch_that_rides_in_the_header(ranks, backend):
-    cases = [Case(loss, arguments_for(loss, 5), (3, 0, 2), backend=backend) for loss in LOSSES]
+@pytest.mark.parametrize(
+    ("split", "width", "counts"),
+    [((3, 0, 2), 5, [3, 2, 2, 3, 3]), ((3, 1, 1), 5, [1] * 5), ((3, 1, 1), 512, [2] * 5)],
+    ids=["each scores its own rows", "all ride in the header", "each scores all rows"],
+)
+def test_exchanges_of_a_small_batch(ranks, backend, split, width, counts):
+    cases = [Case(loss, arguments_for(loss, 5, width), split, backend=backend) for loss in LOSSES]
     expected = [
-        (densely(case)["loss"], count, count, 0)
-        for case, count in zip(cases, [3, 2, 2, 3, 3], strict=True)
+        (densely(case)["loss"], count, count, 0) for case, count in zip(cases, counts, strict=True)
     ]
     assert_close(ranks.run(count_exchanges, cases), [expected] * 3)

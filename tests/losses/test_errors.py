@@ -29,7 +29,14 @@ BAD = [
     ("clip", {"logit_scale": None}, TypeError, "logit_scale must be a number"),
     ("clip", {"ids": torch.arange(3)}, ValueError, "ids must have shape (2,)"),
     ("clip", {"ids": torch.ones(2)}, TypeError, "ids must hold integers"),
-    ("clip", {"ids": ["x", "y"]}, TypeError, "ids must hold integers"),
+    ("clip", {"ids": ["x", 1]}, TypeError, "all of one kind, but got int and str"),
+    ("clip", {"logit_scale": 1e8}, ValueError, "logit_scale must be at most 131072, but got 1e+08"),
+    ("clip", {"weights": [1, -2]}, ValueError, "finite and not negative, but entry 1 is -2.0"),
+    ("clip", {"weights": [math.inf, 1]}, ValueError, "weights must be finite"),
+    ("clip", {"weights": ONES}, ValueError, "weights must have shape (2,), one for each row"),
+    ("clip", {"weights": "xy"}, TypeError, "weights must be a Tensor or a list of numbers"),
+    ("info_nce", {"log_q": IDS.log()}, ValueError, "log_q must be finite, but entry 0 is -inf"),
+    ("info_nce", {"shared_log_q": IDS}, ValueError, "shared_log_q needs shared_negatives"),
     ("clip", {"label_smoothing": 2}, ValueError, "label_smoothing must be from 0 to 1"),
     ("clip", {"impl": "fast"}, ValueError, "impl must be"),
     ("siglip", {"logit_bias": None}, TypeError, "logit_bias must be a number"),
@@ -75,10 +82,13 @@ BAD = [
     ("distillation", {"teacher_logit_scale": 0}, ValueError, "teacher_logit_scale is 1 / temp"),
 ]
 DIFFERENT = [
-    ("clip", {"a": WIDE, "b": WIDE}, "b has shape (2, 3) on ranks 0, 2 but (2, 4)"),
-    ("clip", {"b": ONES.double()}, "b has dtype float32 on ranks 0, 2 but float64 on rank 1"),
+    ("clip", {"a": WIDE, "b": WIDE}, "a has shape (2, 3) on ranks 0, 2 but (2, 4)"),
+    ("clip", {"b": ONES.double()}, "a has dtype float32 on ranks 0, 2 but float64 on rank 1"),
     ("clip", {"logit_scale": 6.0}, "logit_scale is 5 on ranks 0, 2 but 6 on rank 1"),
     ("clip", {"ids": IDS}, "ids is None on ranks 0, 2 but given on rank 1"),
+    ("clip", {"weights": IDS}, "weights is None on ranks 0, 2 but given on rank 1"),
+    ("info_nce", {"log_q": IDS}, "log_q is None on ranks 0, 2 but given on rank 1"),
+    ("info_nce", {"ids": ["x", "y"]}, "integers in ids on ranks 0, 2 but strings in ids on rank 1"),
     ("clip", {"normalize": False}, "normalize=False) on rank 1"),
     ("clip", {"label_smoothing": 0.5}, "label_smoothing=0.5"),
     ("siglip", {"logit_bias": 0.0}, "logit_bias is -1 on ranks 0, 2 but 0 on rank 1"),
@@ -90,7 +100,7 @@ DIFFERENT = [
     ("info_nce", {"query_ids": IDS}, "query_ids is None on ranks 0, 2 but given on rank 1"),
     ("info_nce", {"guide": (WIDE,) * 3}, "guide[0] is None on ranks 0, 2 but given on rank 1"),
     ("info_nce", {"shared_negatives": ONES}, "their number is 0 on ranks 0, 2 but 2 on rank 1"),
-    ("distillation", dict.fromkeys(TEACHER, WIDE), "teacher_b has shape (2, 3) on ranks 0, 2"),
+    ("distillation", dict.fromkeys(TEACHER, WIDE), "teacher_a has shape (2, 3) on ranks 0, 2"),
     ("distillation", {"teacher_logit_scale": 6.0}, "teacher_logit_scale is 5 on ranks 0, 2 but 6"),
 ]
 
@@ -129,9 +139,29 @@ def test_shared_negatives_that_differ(ranks):
     assert "the same on every rank, but their sum is 6 on ranks 0-1 but 12 on rank 2" in message
 
 
-def test_no_source_of_negatives_is_refused(ranks):
-    errors = ranks.run(error_of, call, "info_nce", {"in_batch": False, "negatives": None})
-    assert "in_batch=False needs negatives" in the_same_error(errors, ValueError)
+def with_probabilities_of_its_own():
+    logs = {"log_q": IDS, "negative_log_q": IDS, "shared_log_q": IDS * dist.get_rank()}
+    return error_of(call, "info_nce", {"shared_negatives": ONES, **logs})
+
+
+def test_shared_probabilities_that_differ(ranks):
+    message = the_same_error(ranks.run(with_probabilities_of_its_own), GatherMismatchError)
+    assert "shared_log_q must be the same on every rank" in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"in_batch": False, "negatives": None}, "in_batch=False needs negatives"),
+        ({"log_q": IDS}, "log_q needs negative_log_q too"),
+        ({"negative_log_q": IDS}, "negative_log_q needs log_q too"),
+        ({"log_q": IDS, "directions": ("query_to_doc", "doc_to_query")}, "'doc_to_query', whose"),
+        ({"negative_ids": ["x", "y"]}, "ids must be of one kind"),
+    ],
+)
+def test_refused_combinations(ranks, changes, words):
+    errors = ranks.run(error_of, call, "info_nce", changes)
+    assert words in the_same_error(errors, (ValueError, GatherMismatchError))
 
 
 def with_negatives_apart():
@@ -141,7 +171,7 @@ def with_negatives_apart():
 
 def test_negatives_of_a_rank_with_no_documents_must_fit_too(ranks):
     message = the_same_error(ranks.run(with_negatives_apart), GatherMismatchError)
-    assert "documents have width 3" in message
+    assert "queries have width 3" in message
     assert "negatives have width 4" in message
 
 

@@ -16,6 +16,7 @@ from tests.losses.cases import (
     VECTORS,
     Case,
     arguments_for,
+    as_large,
     densely,
     in_one_process,
     over_ranks,
@@ -65,16 +66,20 @@ def test_a_batch_of_many_full_tiles(loss):
     assert_close(in_one_process(case), densely(case))
 
 
-def with_some_ranks_frozen(cases, frozen_by_rank):
+def with_some_ranks_frozen(cases, frozen_by_rank, is_large):
     frozen = frozen_by_rank[dist.get_rank()]
-    return [in_one_process(own_part(case)._replace(frozen=frozen)) for case in cases]
+    with as_large(is_large):
+        return [in_one_process(own_part(case)._replace(frozen=frozen)) for case in cases]
 
 
-def test_ranks_may_freeze_different_inputs(ranks):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_ranks_may_freeze_different_inputs(ranks, is_large):
     cases = [Case(x, arguments_for(x, 9, negatives=4), (4, 2, 3), (1, 1, 2)) for x in LOSSES]
     first, last = ([names[side] for names in VECTORS.values()] for side in (0, -1))
     frozen_by_rank = first, last, (*first, *last, "negatives", *NUMBERS)
-    for rank, results in enumerate(ranks.run(with_some_ranks_frozen, cases, frozen_by_rank)):
+    for rank, results in enumerate(
+        ranks.run(with_some_ranks_frozen, cases, frozen_by_rank, is_large)
+    ):
         for case, actual in zip(cases, results, strict=True):
             for name, whole in densely(case).items():
                 split = case.negative_split if name == "negatives" else case.split
@@ -131,7 +136,7 @@ def test_a_nan_shows_on_every_rank_and_in_every_gradient(ranks):
             arguments[name][-1, 0] = poison
             cases.append(Case(loss, arguments, (6, 0, 1), (0, 3, 0)))
         cases.append(Case(loss, arguments_for(loss, 7, scale=poison), (6, 0, 1)))
-    too_large = arguments_for("clip_loss", 7, scale=3e38)
+    too_large = arguments_for("clip_loss", 7, scale=3e38, normalize=False)
     cases.append(Case("clip_loss", too_large, (6, 0, 1)).to(torch.float32))
     for result in over_ranks(ranks, cases):
         assert all(value.isnan().all() for value in result.values()), result

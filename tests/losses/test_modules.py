@@ -1,6 +1,7 @@
 import math
 import pickle
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from lightning_gather.losses import CLIPLoss, InfoNCELoss, NTXentLoss, SigLIPLos
 from tests.checks import assert_close, own_rows
 from tests.losses import dense
 from tests.losses.dense import dense_clip_loss
+from tests.trainers import make_trainer
 
 ORACLES = {
     CLIPLoss: dense.dense_clip_loss,
@@ -93,6 +95,32 @@ def test_a_learned_scale_is_bounded_and_can_come_back():
     value.backward()
     torch.optim.SGD(loss.parameters(), lr=0.01).step()
     assert loss.temperature > 1.01 / 20
+
+
+class Paired(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.loss = SigLIPLoss()
+
+    def training_step(self, batch):
+        return self.loss(*batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-3)
+
+
+def test_a_temperature_learns_in_bfloat16_as_in_float32():
+    batches = torch.randn(5, 2, 8, 4).bfloat16().float()
+    states = []
+    for precision in ("32-true", "bf16-true"):
+        trainer = make_trainer("auto", precision=precision)
+        with trainer.init_module():
+            model = Paired()
+        trainer.fit(model, torch.utils.data.DataLoader(batches, None))
+        states.append(model.state_dict())
+    assert_close(*states)
+    assert states[1]["loss.log_scale"] != SigLIPLoss().log_scale
+    assert model.half().double().loss.log_scale.dtype == torch.float64
 
 
 def test_a_fixed_scale_is_not_bounded():

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from lightning_gather import all_gather, losses
 from lightning_gather.losses._engine import _softmaxes
 from tests.checks import assert_close, own_rows, recorded_calls
 from tests.losses.cases import (
+    LOG_Q,
     Case,
     arguments_for,
     densely,
@@ -207,6 +209,7 @@ def test_no_rows_have_an_accuracy_of_zero():
 
 def test_settings_and_tensors_reach_the_function_through_the_module():
     tensors = "queries", "documents", "negatives", "ids", "negative_ids", "query_ids", "guide"
+    tensors += "weights", *LOG_Q.values()
     for seed in range(12):
         case = random_recipe(seed, [4.0])
         settings = {k: v for k, v in case.arguments.items() if k != "logit_scale"}
@@ -217,5 +220,38 @@ def test_settings_and_tensors_reach_the_function_through_the_module():
             1e-6,
         )
     a, b = torch.randn(2, 6, 3)
-    expected = losses.clip_loss(a, b, 4.0, return_stats=True)
-    assert_close(losses.CLIPLoss(0.25, return_stats=True)(a, b), expected, 1e-6)
+    weights = torch.rand(6)
+    expected = losses.clip_loss(a, b, 4.0, weights=weights, return_stats=True)
+    assert_close(losses.CLIPLoss(0.25, return_stats=True)(a, b, weights=weights), expected, 1e-6)
+
+
+def with_ids_as_strings(cases):
+    def spelled(name, value):
+        if not name.endswith(("ids", "labels")):
+            return value
+        words = np.char.add("é", value.numpy().astype(str))
+        return words if dist.get_rank() else words.tolist()
+
+    parts = [own_part(case) for case in cases]
+    parts = [
+        x._replace(arguments={k: spelled(k, v) for k, v in x.arguments.items()}) for x in parts
+    ]
+    return [in_one_process(part)["loss"] for part in parts]
+
+
+def test_ids_and_labels_may_be_strings(ranks):
+    cases = [random_recipe(seed, [4.0]) for seed in range(12)]
+    cases += [
+        random_case(x, seed, [4.0]) for x in ("clip_loss", "supcon_loss") for seed in range(4)
+    ]
+    assert {"ids", "negative_ids", "query_ids"} <= {x for case in cases for x in case.arguments}
+    assert_close(ranks.run(with_ids_as_strings, cases), [[densely(x)["loss"] for x in cases]] * 3)
+
+
+def test_weights_and_probabilities_get_no_gradient_and_weights_of_zero_give_zero():
+    a, b, numbers = (torch.randn(shape, requires_grad=True) for shape in ((4, 3), (4, 3), (4,)))
+    losses.info_nce_loss(a, b, 5.0, weights=numbers.exp(), log_q=numbers).backward()
+    assert numbers.grad is None
+    loss = losses.clip_loss(a, b, 5.0, weights=torch.zeros(4, dtype=torch.bool))
+    assert loss == 0
+    assert not torch.autograd.grad(loss, a)[0].any()

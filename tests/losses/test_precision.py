@@ -52,6 +52,15 @@ def test_a_loss_near_zero_keeps_its_digits():
         assert value.item() == pytest.approx(expected, rel=1e-4, abs=0)
 
 
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 2.0**17), (torch.float64, 2.0**46)])
+def test_collapsed_rows_are_right_up_to_the_largest_scale(dtype, most):
+    for width in (3, 64, 768):
+        rows = torch.randn(width, dtype=dtype).repeat(40, 1)
+        assert losses.clip_loss(rows, rows, most).item() == pytest.approx(math.log(40), abs=0.1)
+    with pytest.raises(ValueError, match="logit_scale must be at most"):
+        losses.clip_loss(rows, rows, 1.01 * most)
+
+
 @every_loss
 @every_half
 def test_half_precision_on_a_cpu_is_float32_on_the_same_inputs(loss, dtype):

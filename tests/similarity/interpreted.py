@@ -21,6 +21,7 @@ from tests.losses.cases import (
     Case,
     WideProducts,
     arguments_for,
+    as_large,
     in_one_process,
     own_part,
     random_distillation,
@@ -43,6 +44,9 @@ def cases():
         smoothing = {"label_smoothing": 0.1} if loss in ("clip_loss", "info_nce_loss") else {}
         ids = {"ids": torch.randint(90, (201,)) * 2**50} if loss in LOSSES[:3] else {}
         large = arguments_for(loss, 201, 19, noise=3, negatives=30, **smoothing, **ids)
+        large |= {"weights": torch.randn(201).relu()} if smoothing else {}
+        if loss == "info_nce_loss":
+            large |= {"log_q": -9 * torch.rand(201), "negative_log_q": -9 * torch.rand(30)}
         yield Case(loss, large, (70, 131), (0, 30)).to(torch.float32), BLOCKS
         for dtype in dtypes:
             options = {"scale": 1e3} if dtype == torch.float32 else {"scale": 100.0}
@@ -61,12 +65,13 @@ def cases():
 def check_rank(rank, store):
     dist.init_process_group("gloo", store, GROUP_TIMEOUT, 2, rank)
     every_case = list(cases())
-    for case, tiling in every_case:
+    for index, (case, tiling) in enumerate(every_case):
         own = own_part(case)
         vectors = next(iter(own.arguments.values()))
         is_half = vectors.dtype != torch.float32
         kernels = _triton_kernels.TritonKernels
         with (
+            as_large(index % 3 < 2),
             WideProducts() if is_half else contextlib.nullcontext(),
             mock.patch.object(_triton_kernels, "TILING", tiling),
             mock.patch.object(kernels, "_visit", autospec=True, side_effect=kernels._visit) as spy,

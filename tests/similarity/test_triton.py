@@ -72,7 +72,7 @@ def test_the_kernels_compile(capability, kinds, monkeypatch, tmp_path):
         assembly = compile_for(capability, program, arguments)
         assert assembly["cubin"]
         assert f".target sm_{capability}" in assembly["ptx"]
-        assert "ld.global.v4" in assembly["ptx"] or "products" not in arguments
+        assert "ld.global.v4" in assembly["ptx"] or program.__name__ != "visit"
         compiled.append(program.__name__)
 
     monkeypatch.setattr(_triton_kernels, "launch", launch)

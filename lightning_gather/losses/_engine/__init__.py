@@ -6,7 +6,7 @@ graph. Shapes live on the host and numbers on the device, so no step waits for a
 
 from lightning_gather.losses._engine._description import Block, LossInputs, Source
 from lightning_gather.losses._engine._evaluation import evaluate
-from lightning_gather.losses._engine._global_batch import GlobalBatch
+from lightning_gather.losses._engine._global_batch import LOG2_E, GlobalBatch
 from lightning_gather.losses._engine._graph import Outcome
 from lightning_gather.losses._engine._sigmoid import paired_sigmoid
 from lightning_gather.losses._engine._softmax import (
@@ -16,6 +16,7 @@ from lightning_gather.losses._engine._softmax import (
 )
 
 __all__ = [
+    "LOG2_E",
     "Block",
     "GlobalBatch",
     "LossInputs",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_gather._similarity import Mask
+from lightning_gather.losses._inputs import PerRow
 
 
 class Source(NamedTuple):
@@ -26,11 +27,13 @@ class LossInputs(NamedTuple):
     sources: Mapping[str, Source]
     numbers: Mapping[str, Tensor | float]  # the same on every rank, `logit_scale` among them
     normalize: bool
-    # Sources whose rows match one to one. The first pair holds the loss's positives.
+    # Sources whose rows match one to one. The first pair holds the loss's positives. A source that
+    # is paired with itself has each pair in neighbouring rows.
     pairs: tuple[tuple[str, str], ...] = ()
-    partners: Tensor | None = None  # where a source is paired with itself, each row's positive
-    ids: Mapping[str, Tensor | None] = {}
+    per_row: Mapping[str, PerRow] = {}
     normalize_frozen: bool = True
+    # Whether a rank's blocks depend on how it shaped its arguments, so that no peer can score them.
+    has_own_blocks: bool = False
 
     def without_rows(self) -> "LossInputs":
         """The inputs of an empty rank, still attached to the graph."""
@@ -39,8 +42,8 @@ class LossInputs(NamedTuple):
             return None if rows is None else rows[:0]
 
         sources = {name: x._replace(vectors=none_of(x.vectors)) for name, x in self.sources.items()}
-        ids = {name: none_of(each) for name, each in self.ids.items()}
-        return self._replace(sources=sources, ids=ids, partners=none_of(self.partners))
+        per_row = {name: x._replace(values=none_of(x.values)) for name, x in self.per_row.items()}
+        return self._replace(sources=sources, per_row=per_row)
 
 
 class Block(NamedTuple):
@@ -59,6 +62,7 @@ class Block(NamedTuple):
     scale: str = "logit_scale"
     labels: tuple[Tensor, Tensor] | None = None  # by row and by column
     teacher: "Block | None" = None
+    bias: Tensor | None = None  # by column, in base 2; added to the scaled logits
 
     @property
     def is_symmetric(self) -> bool:

@@ -2,97 +2,142 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_gather._comm import CommContext, short_name
+from lightning_gather._comm import LOCAL, CommContext, Offer, short_name
 from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._similarity import TORCH_VECTORS, Logits, Mask, Operand
-from lightning_gather.losses._engine._local_batch import LocalBatch
-from lightning_gather.losses._engine._numbers import SCALES, LateCheck, check_replicas
+from lightning_gather._tree import Leaf
+from lightning_gather.losses._engine._local_batch import (
+    NUMBERS,
+    WITNESSES,
+    LocalBatch,
+    factors_of,
+    positives_of,
+)
+from lightning_gather.losses._engine._numbers import (
+    SCALES,
+    LateCheck,
+    check_replicas,
+    largest_scale,
+)
 
 LOG2_E = math.log2(math.e)
 # Two ways to multiply the same vectors differ by less than this many roundings.
 _TIE_ROUNDINGS = 16
 # Tensor cores cut off the sum after so many half-precision terms, so their errors do not cancel.
 _TERMS_A_ROUNDING = 16
+# Up to this much work, each rank scores the whole batch, which costs less than the exchanges that
+# it spares. Work is the number of logits times their cost in multiplications, each of which is an
+# eighth in half precision.
+_REPLICATED_WORK_ON_CPU, _REPLICATED_WORK = 2**25, 2**29
+_WORK_OF_A_LOGIT = 64  # beside its product
 
 
 class GlobalBatch:
-    """Making one is the loss's one checked collective, so every rank must do it."""
+    """Making one is the loss's one checked collective, so every rank must do it.
+
+    The ranks of ``scorers`` share the rows of the logits, and ``own`` are this rank's. In a small
+    batch that is this rank alone, with all rows, so that nothing more has to travel.
+    """
 
     def __init__(self, comm: CommContext, call: str, local: LocalBatch) -> None:
-        self.comm, self.local, self.name, self.meta = comm, local, short_name(call), local.meta
-        sources, gathered = local.inputs.sources, local.to_gather()
-        if comm.size > 1:
-            gathered = comm.all_gather(call, gathered | {"meta": local.meta.pack()})
-            self.meta = local.meta.unpack(gathered["meta"])
-        factors, ids, positives, numbers = gathered["rest"]
-        self._ids: dict[str, Tensor | None] = dict(zip(local.inputs.ids, ids, strict=True))
-        self._columns = {
-            name: Operand(gathered[name], of_source)
-            for name, of_source in zip(sources, factors, strict=True)
-            if gathered[name] is not None
-        }
-        self._check_formats()
+        self.comm = self.scorers = comm
+        self.local, self.name, self.meta = local, short_name(call), local.meta
+        sources = local.inputs.sources
         self.anchors = next(iter(sources))  # the source with a vector for each row of the batch
-        self.own, self.size = self.span(self.anchors), sum(self.counts(self.anchors))
-        first: Any = next(iter(self._columns.values()), (sources[self.anchors].vectors,))[0]
+        self._own = self._all = local.tensors(shared=False) | local.on_device
+        offer = Offer(comm, call, self._own, local.meta.pack()) if comm.size > 1 else None
+        if offer is not None:
+            self.meta = local.meta.unpack(offer.notes)
+        self.counts = {
+            name: [int(count) if count > 0 else 0 for count in self.meta.counts[name]]
+            for name in sources
+        }
+        self.own, self.size = self.span(self.anchors), sum(self.counts[self.anchors])
+        if offer is not None:
+            self._gather(offer)
+        first: Any = next(filter(Tensor.is_floating_point, self._all.values()), None)
+        first = sources[self.anchors].vectors if first is None else first
         # An empty tensor with the dtype and the device of the logits.
         self.like: Tensor = first.new_empty(0, dtype=accumulation_dtype(first.dtype))
-        self.positives: Tensor = self.like if positives is None else positives  # of all rows
+        self.positives = self._all.get(positives_of(self.anchors), self.like)  # of all rows
         self.kernels = local.kernels.get(self.anchors, TORCH_VECTORS)
 
         self.numbers: dict[str, Tensor | float] = {}
         self.late_check: LateCheck | None = None
         self._in_base_2: dict[str, Tensor | float] = {}
-        unshared = [self.counts(name) for name, each in sources.items() if not each.is_shared]
+        unshared = [self.counts[name] for name, each in sources.items() if not each.is_shared]
         holders = [rank for rank, counts in enumerate(zip(*unshared, strict=True)) if any(counts)]
-        self._check_shared(holders)
+        if len(unshared) < len(sources):
+            self._check_shared(holders)
+            shared = local.tensors(shared=True)
+            self._own, self._all = self._own | shared, self._all | shared
         check_replicas(self.name, comm.ranks, self.meta.numbers)
         # 0, or NaN if any rank has an input that is not finite or a scale that overflows.
-        self.poison = self._read(holders) if numbers is None else self._keep(holders, numbers)
-
-    def counts(self, name: str) -> list[int]:
-        return [max(0, int(count)) for count in self.meta.counts[name]]
+        self.poison = self._keep(holders) if NUMBERS in self._all else self._read(holders)
 
     def span(self, name: str) -> slice:
-        """This rank's place among all ranks' vectors of a source."""
-        counts = self.counts(name)
+        """The place of this rank's vectors of a source among all ranks'."""
+        counts = self.counts[name]
         start = sum(counts[: self.comm.rank])
         return slice(start, start + counts[self.comm.rank])
 
     def is_given(self, name: str, *beside: str) -> bool:
         """Whether the ranks that have vectors of a source in ``beside`` passed ``name``."""
-        by_rank = zip(
-            self.comm.ranks, self.meta.counts[name], *map(self.counts, beside), strict=True
-        )
+        if max(self.meta.counts[name]) < 0:
+            return False
+        counts = map(self.counts.__getitem__, beside)
+        by_rank = zip(self.comm.ranks, self.meta.counts[name], *counts, strict=True)
         given = {rank: count >= 0 for rank, count, *others in by_rank if any(others)}
         if len(set(given.values())) > 1:
             held = ((rank, "given" if has else "None") for rank, has in given.items())
             raise GatherMismatchError(f"{self.name}: {name} is {contrast(held)}.")
         return any(given.values())
 
-    def ids(self, name: str, beside: str) -> Tensor | None:
-        """All ranks' ids for the vectors of the source ``beside``."""
-        return self._ids[name] if self.is_given(name, beside) else None
+    def per_row(self, name: str) -> Tensor | None:
+        """The values for all of a source's columns, if they were given."""
+        is_given = self.is_given(name, self.local.inputs.per_row[name].source)
+        return self._all.get(name) if is_given else None
+
+    def check_comparable(self, *id_names: str) -> None:
+        """No string equals an integer, so ids of both kinds would match nothing, in silence."""
+        held = [
+            (name, rank, "strings" if are_strings else "integers")
+            for name in id_names
+            for rank, count, are_strings in zip(
+                self.comm.ranks, self.meta.counts[name], self.meta.are_strings[name], strict=True
+            )
+            if count > 0
+        ]
+        if len({kind for _, _, kind in held}) > 1:
+            kinds = contrast((rank, f"{kind} in {name}") for name, rank, kind in held)
+            raise GatherMismatchError(f"{self.name}: ids must be of one kind, but got {kinds}.")
+
+    def ids(self, name: str) -> Tensor | None:
+        if (ids := self.per_row(name)) is not None:
+            self.check_comparable(name)
+        return ids
 
     def pair_mask(self, *id_names: str) -> Mask:
         """For columns that are the batch's rows: hides a row's own, and those that share an id."""
-        every = [self.ids(name, self.anchors) for name in id_names]
-        return Mask(self.own.start, tuple((x[self.own], x) for x in every if x is not None))
+        keys = [(x[self.own], x) for x in map(self.ids, id_names) if x is not None]
+        return Mask(self.own.start, tuple(keys))
+
+    def own_positives(self, name: str) -> Tensor:
+        """The products of the ``own`` pairs whose first source is ``name``."""
+        return self._own.get(positives_of(name), self.like)
 
     def rows(self, name: str) -> Operand:
-        prepared = self.local.prepared.get(name)
-        return self._no_vectors if prepared is None else prepared.operand
+        return self._operand(self._own, name)
 
     def columns(self, name: str) -> Operand:
-        if self.local.inputs.sources[name].is_shared:
-            return self.rows(name)
-        return self._columns.get(name, self._no_vectors)
+        return self._operand(self._all, name)
 
     def in_base_2(self, name: str) -> Tensor | float:
         if name not in self._in_base_2:
@@ -132,46 +177,76 @@ class GlobalBatch:
     def _no_vectors(self) -> Operand:
         return Operand(self.like.view(0, 1))
 
+    def _operand(self, tensors: Mapping[str, Tensor], name: str) -> Operand:
+        if name not in tensors:
+            return self._no_vectors
+        return Operand(tensors[name], tensors.get(factors_of(name)))
+
+    def _gather(self, offer: Offer) -> None:
+        inputs = self.local.inputs
+        self._check_formats(offer.formats)
+        if self._is_small(offer.formats):
+            self._own = self._all = offer.gather(tuple(offer.formats))
+            self.scorers, self.own = LOCAL, slice(0, self.size)
+            return
+        columns = [name for name, source in inputs.sources.items() if source.is_gathered]
+        others = positives_of(self.anchors), *inputs.per_row, NUMBERS, WITNESSES
+        self._all = offer.gather((*columns, *map(factors_of, columns), *others))
+
+    def _is_small(self, formats: Mapping[str, Leaf]) -> bool:
+        """Not with an empty rank, which may lack what is shared, and has chosen no kernels."""
+        if self.local.inputs.has_own_blocks or not all(self.counts[self.anchors]):
+            return False
+        work = 0.0
+        for name, source in self.local.inputs.sources.items():
+            counts, leaf = self.counts[name], formats.get(name, formats[self.anchors])
+            columns = max(counts) if source.is_shared else sum(counts) * source.is_gathered
+            width = leaf.shape[1] / (8 if leaf.dtype in ("float16", "bfloat16") else 1)
+            work += self.size * columns * (width + _WORK_OF_A_LOGIT)
+        is_on_cpu = formats[self.anchors].device == "cpu"
+        return work <= (_REPLICATED_WORK_ON_CPU if is_on_cpu else _REPLICATED_WORK)
+
     def _read(self, holders: list[int]) -> float:
         """On a CPU the header has brought the numbers."""
-        names, ranks = self.local.inputs.numbers, holders or [0]
-        self.numbers = {name: self.meta.numbers[name][ranks[0]] for name in names}
-        if not holders:
-            return 0.0
-        values = [self.meta.numbers[name][rank] for name in names for rank in ranks]
-        lengths = [length for by_rank in self.meta.longest.values() for length in by_rank]
-        most = torch.finfo(self.like.dtype).max
-        fits = all(self.in_base_2(name) <= most for name in SCALES if name in names)
-        return 0.0 if fits and math.isfinite(sum(values) + sum(lengths)) else math.nan
+        total, most = sum(map(sum, self.meta.longest.values())), torch.finfo(self.like.dtype).max
+        for name in self.local.inputs.numbers:
+            by_rank = self.meta.numbers[name]
+            self.numbers[name] = by_rank[holders[0] if holders else 0]
+            total += sum(map(by_rank.__getitem__, holders))
+            if holders and name in SCALES and self.in_base_2(name) > most:
+                total = math.inf
+        return 0.0 if math.isfinite(total) else math.nan
 
-    def _keep(self, holders: list[int], numbers: Tensor) -> Tensor:
-        """An accelerator's numbers stay there. ``numbers`` has a row for each of ``holders``."""
-        names = list(self.meta.numbers)
-        self.numbers = dict(zip(names, numbers[0].unbind(), strict=False))
-        if any(math.isnan(x[rank]) for x in self.meta.numbers.values() for rank in holders):
+    def _keep(self, holders: list[int]) -> Tensor:
+        """An accelerator's numbers stay there, in a row for each of ``holders``."""
+        names, numbers = list(self.meta.numbers), self._all[NUMBERS]
+        self.numbers = dict(zip(names, numbers[0].unbind(), strict=True))
+        if math.isnan(sum([x[rank] for x in self.meta.numbers.values() for rank in holders])):
             ranks = [self.comm.ranks[rank] for rank in holders]
-            self.late_check = LateCheck(self.name, ranks, names, numbers)
-        total = numbers.sum()
+            most = largest_scale(self.like.dtype, self.local.inputs.normalize)
+            self.late_check = LateCheck(self.name, ranks, names, numbers, most)
+        largest = torch.linalg.vector_norm(self._all[WITNESSES], math.inf)
         for name in SCALES:
-            if name in names:
-                total += torch.as_tensor(self.in_base_2(name)).log2()
-        return total.mul_(0)
+            if name in names:  # the logarithm of one that is not positive is not finite
+                largest.xlogy_(self.in_base_2(name))
+        return largest.mul_(0)
 
-    def _check_formats(self) -> None:
-        """The gather has compared the ranks, but no one rank need hold vectors of every source."""
-        firsts: dict[bool, tuple[str, Tensor]] = {}
-        for name, (values, _) in self._columns.items():
-            is_frozen = self.local.inputs.sources[name].is_frozen
-            first_name, first = firsts.setdefault(is_frozen, (name, values))
-            if first is not values and _format(first) != _format(values):
+    def _check_formats(self, formats: Mapping[str, Leaf]) -> None:
+        """The offer has compared the ranks, but no one rank need hold vectors of every source."""
+        firsts: dict[bool, tuple[str, Leaf]] = {}
+        for name, source in self.local.inputs.sources.items():
+            if (leaf := formats.get(name)) is None:
+                continue
+            first_name, first = firsts.setdefault(source.is_frozen, (name, leaf))
+            if first is not leaf and _format(first) != _format(leaf):
                 raise GatherMismatchError(
                     f"{self.name}: {first_name} have {_format(first)}, but {name} have "
-                    f"{_format(values)}."
+                    f"{_format(leaf)}."
                 )
 
     def _check_shared(self, holders: list[int]) -> None:
         for name, source in self.local.inputs.sources.items():
-            counts = self.counts(name) if source.is_shared else []
+            counts = self.counts[name] if source.is_shared else []
             if counts and len({counts[rank] for rank in holders}) > 1:
                 held = contrast((self.comm.ranks[rank], counts[rank]) for rank in holders)
                 raise GatherMismatchError(
@@ -180,5 +255,5 @@ class GlobalBatch:
                 )
 
 
-def _format(matrix: Tensor) -> str:
-    return f"width {matrix.shape[1]} and {matrix.dtype} on {matrix.device.type}"
+def _format(leaf: Leaf) -> str:
+    return f"width {leaf.shape[1]} and {leaf.dtype} on {leaf.device}"

@@ -1,11 +1,13 @@
 """A batch's gradients, from the tiles to their owners."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_gather._similarity import Operand, ScoreMatrix, TileLoop, choose_tile_kernels
+from lightning_gather._tree import count_bytes
 from lightning_gather.losses._engine._description import Block
 from lightning_gather.losses._engine._global_batch import GlobalBatch
 from lightning_gather.losses._engine._graph import Outcome
@@ -26,31 +28,43 @@ class Gradients:
         self, batch: GlobalBatch, blocks: Sequence[Block], score: Callable[[Block], ScoreMatrix]
     ) -> None:
         """``score`` gives a block's matrix, without the gradients."""
-        self._batch, needs = batch, batch.meta.needs_gradient
-        self._is_symmetric = any(block.is_symmetric for block in blocks)
-        self._columns = {
-            name: _zeros_for(batch.columns(name))
-            for name in dict.fromkeys(block.columns for block in blocks if not block.is_symmetric)
-            if any(needs.get(name, ())) and any(batch.counts(name))
-        }
-        rows = batch.own.stop - batch.own.start
-        blocks = [block for block in blocks if rows and len(batch.columns(block.columns).values)]
-        names = dict.fromkeys(block.rows for block in blocks)
-        wanted = [name for name in names if needs[name][batch.comm.rank]]
+        self._batch, self._is_symmetric = batch, False
+        needs, rows = batch.meta.needs_gradient, batch.own.stop - batch.own.start
+        # A rank that scores all rows does all that its peers do, and so gets the same bits.
+        scored = (
+            slice(None) if batch.scorers.size == 1 else slice(batch.comm.rank, batch.comm.rank + 1)
+        )
+        columns, every_row, filled = {}, {}, []
+        for block in blocks:
+            self._is_symmetric |= block.is_symmetric
+            others = batch.columns(block.columns)
+            if (
+                not block.is_symmetric
+                and any(needs.get(block.columns, ()))
+                and others.values.shape[0]
+            ):
+                columns[block.columns] = others
+            if rows and others.values.shape[0]:
+                filled.append(block)
+                every_row[block.rows] = batch.rows(block.rows)
+        wanted = {name: x for name, x in every_row.items() if any(needs[name][scored])}
         # The scale's gradient follows from all the rows' gradients, or from all the columns'.
-        self._has_every_row = len(wanted) == len(names)
-        if any(needs["logit_scale"]) and any(x.columns not in self._columns for x in blocks):
-            wanted, self._has_every_row = list(names), True
-        self._rows = {name: _zeros_for(batch.rows(name)) for name in wanted}
+        if any(needs["logit_scale"]) and not {x.columns for x in filled} <= columns.keys():
+            wanted = every_row
+        self._has_every_row = len(wanted) == len(every_row)
+        self._operands = wanted if self._has_every_row else columns
+        zeros = _zeros_for([*wanted.values(), *columns.values()], batch.scorers.size == 1)
+        self._rows = dict(zip(wanted, zeros, strict=False))
+        self._columns = dict(zip(columns, zeros[len(wanted) :], strict=True))
 
-        is_large = sum(each.nbytes for each in self._columns.values()) > _OVERLAP_BYTES
-        self._overlaps = is_large and batch.comm.size > 1 and not batch.like.is_cpu
+        self._overlaps = batch.scorers.size > 1 and not batch.like.is_cpu
+        self._overlaps &= count_bytes(zeros[len(wanted) :]) > _OVERLAP_BYTES
         matrices = [
             score(block)._replace(
                 row_gradient=self._rows.get(block.rows),
                 column_gradient=self._columns.get(block.columns),
             )
-            for block in blocks
+            for block in filled
         ]
         kernels = [choose_tile_kernels(batch.local.impl, matrix) for matrix in matrices]
         self.loop = TileLoop(kernels, rows, defer_rows=self._overlaps)
@@ -64,67 +78,99 @@ class Gradients:
         gradient of any number but the scale. ``pair_weights`` is the gradient by the logit of each
         own row's positive, which stays out of the tiles.
         """
-        batch, comm = self._batch, self._batch.comm
-        unsent = {
-            name: (gradient.view(-1), [count * gradient.shape[1] for count in batch.counts(name)])
-            for name, gradient in self._columns.items()
-        }
-        sent = {}
-        while self._overlaps and unsent:
-            name, parts = unsent.popitem()
-            sent[name] = comm.reduce_scatter(*parts, async_op=True)
+        batch = self._batch
+        sent = self._start_sending() if self._overlaps else {}
         self.loop.finish()
         if any(batch.meta.needs_gradient["logit_scale"]):
             totals = totals | {"logit_scale": self._for_scale(pair_weights)}
-        sums, received = torch.stack(list(totals.values())), {}
-        if unsent:
-            name, parts = unsent.popitem()
-            received[name], sums = comm.reduce_scatter_with_totals(*parts, sums)
-        else:
-            sums = comm.all_reduce(sums)
-        received |= {name: comm.reduce_scatter(*parts) for name, parts in unsent.items()}
-        received |= {name: pending.wait() for name, pending in sent.items()}
+        received = self._columns
+        if batch.scorers.size > 1:
+            totals, received = self._exchange(totals, sent)
 
         # Only this rank holds the gradient of its vectors, and the average will divide it by the
         # number of ranks. The numbers' gradients are whole on every rank, so that the replicas stay
         # in step even where nothing averages them.
-        divisor = terms + batch.poison
-        factor = batch.numbers["logit_scale"] / divisor * (comm.size * (1 + self._is_symmetric))
+        divisor, scale = batch.poison + terms, batch.numbers["logit_scale"]
+        times = batch.comm.size * (1 + self._is_symmetric)
+        factor: Tensor | float
+        if isinstance(batch.poison, Tensor):  # in one launch
+            factor = batch.poison.addcdiv(scale, divisor, value=times)  # type: ignore[arg-type]
+        else:
+            factor = scale * times / divisor
         gradients = {
             name: self._pull_back(name, received.get(name), factor, pair_weights)
             for name in batch.local.prepared
             if batch.local.meta.needs_gradient.get(name, [False])[0]
         }
-        means = dict(zip(totals, (sums / divisor).unbind(), strict=True))
-        gradients |= {name: means.pop(name) for name in batch.numbers if name in means}
-        return Outcome(means.pop("loss").clone(), gradients, means)
+        stats: dict[str, Tensor] = {}
+        for name, total in totals.items():
+            (gradients if name in batch.numbers else stats)[name] = total / divisor
+        return Outcome(stats.pop("loss"), gradients, stats)
+
+    def _parts(self, name: str) -> tuple[Tensor, list[int]]:
+        """A gradient of columns, flat, and the size of each owner's part."""
+        gradient = self._columns[name]
+        return gradient.view(-1), [count * gradient.shape[1] for count in self._batch.counts[name]]
+
+    def _start_sending(self) -> dict[str, Any]:
+        comm = self._batch.comm
+        return {x: comm.reduce_scatter(*self._parts(x), async_op=True) for x in self._columns}
+
+    def _exchange(
+        self, totals: dict[str, Tensor], sent: dict[str, Any]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The totals of all ranks, and the gradients of this rank's own columns."""
+        comm, unsent = self._batch.comm, [name for name in self._columns if name not in sent]
+        sums, received = torch.stack(list(totals.values())), {}
+        if unsent:
+            name = unsent.pop()
+            received[name], sums = comm.reduce_scatter_with_totals(*self._parts(name), sums)
+        else:
+            sums = comm.all_reduce(sums)
+        received |= {name: comm.reduce_scatter(*self._parts(name)) for name in unsent}
+        received |= {name: pending.wait() for name, pending in sent.items()}
+        return dict(zip(totals, sums.unbind(), strict=True)), received
 
     def _pull_back(
         self, name: str, as_column: Tensor | None, factor: Tensor | float, weights: Tensor | None
     ) -> Tensor:
-        local = self._batch.local
+        batch, local = self._batch, self._batch.local
         prepared, gradient = local.prepared[name], self._rows.get(name)
-        if as_column is not None:
-            as_column = as_column.view(prepared.operand.values.shape)
-            gradient = as_column if gradient is None else gradient.add_(as_column)
+        if as_column is not None and gradient is not None:
+            gradient.add_(as_column.view_as(gradient))
+        elif as_column is not None:
+            gradient = as_column
+        own = batch.span(name) if batch.scorers is not batch.comm else None
         if gradient is None:
-            gradient = _zeros_for(prepared.operand)
+            (gradient,) = _zeros_for([prepared.operand], False)
+        else:
+            gradient = gradient[own] if own else gradient.view_as(prepared.operand.values)
         pairs = None
         if weights is not None and name in local.inputs.pairs[0]:
-            pairs = local.partners_of(name), weights
+            pairs = local.partners_of(name), weights[own] if own else weights
         return local.kernels[name].pull_back(gradient, prepared, factor, pairs)
 
     def _for_scale(self, pair_weights: Tensor | None) -> Tensor:
         """The logits are linear in the scale and in either side, so this needs no product."""
         batch = self._batch
-        if self._has_every_row:
-            parts = [(x * batch.rows(name).values).sum() for name, x in self._rows.items()]
-        else:
-            parts = [(x * batch.columns(name).values).sum() for name, x in self._columns.items()]
+        gradients = self._rows if self._has_every_row else self._columns
+        parts = [
+            batch.kernels.pair_products(Operand(gradient), Operand(self._operands[name].values))
+            for name, gradient in gradients.items()
+        ]
         if pair_weights is not None:
-            parts.append(pair_weights.dot(batch.positives[batch.own]))
-        return sum(parts[1:], parts[0]) if parts else batch.like.sum()
+            positives = batch.own_positives(batch.anchors)
+            if parts and self._has_every_row:
+                parts[0].addcmul_(pair_weights, positives)
+            else:
+                parts.append(pair_weights * positives)
+        return (parts[0] if len(parts) == 1 else torch.cat([*parts, batch.like])).sum()
 
 
-def _zeros_for(operand: Operand) -> Tensor:
-    return operand.values.new_zeros(operand.values.shape, dtype=operand.dtype)
+def _zeros_for(operands: list[Operand], together: bool) -> list[Tensor]:
+    """``together`` takes one launch, and keeps the memory of all for as long as that of any."""
+    if not (together and operands):
+        return [x.values.new_zeros(x.values.shape, dtype=x.dtype) for x in operands]
+    first, heights = operands[0], [x.values.shape[0] for x in operands]
+    zeros = first.values.new_zeros(sum(heights), first.values.shape[1], dtype=first.dtype)
+    return list(zeros.split_with_sizes(heights))

@@ -60,7 +60,7 @@ class _KnownGradients(torch.autograd.Function):
         link = anchor.new_empty(0)  # as an output, it leads to the inputs without holding them
         ctx.save_for_backward(link, *results.gradients)
         ctx.is_local, ctx.step = results.is_local, results.step
-        ctx.devices = [given.device for given in inputs]
+        ctx.formats = [(given.device, given.dtype) for given in inputs]
         return results.loss, link
 
     @staticmethod
@@ -72,14 +72,20 @@ class _KnownGradients(torch.autograd.Function):
         # gets that average. A vector's gradient comes from this rank alone, so it sheds the weight.
         rank_weight = ctx.step.loss_weight
         for_local = weight if rank_weight in (0, 1) else weight / rank_weight
-        # The weight applies in full precision; autograd then rounds to each input's dtype.
-        scaled = [
-            (gradient * (for_local if is_local else weight)).to(device)
-            if gradient.numel()
-            else gradient
-            for gradient, device, is_local in zip(gradients, ctx.devices, ctx.is_local, strict=True)
-        ]
-        return None, None, *scaled
+        weights = [for_local if is_local else weight for is_local in ctx.is_local]
+        return None, None, *map(_scaled, gradients, weights, ctx.formats)
+
+
+def _scaled(gradient: Tensor, weight: Tensor, format: tuple[torch.device, torch.dtype]) -> Tensor:
+    """The weight applies in full precision, before the rounding to the input's dtype."""
+    device, dtype = format
+    if not gradient.numel():
+        return gradient
+    if gradient.dtype == dtype or torch.is_grad_enabled():
+        return (gradient * weight).to(device)
+    return torch.mul(gradient, weight, out=gradient.new_empty(gradient.shape, dtype=dtype)).to(
+        device
+    )
 
 
 class _NoSecondDerivative(torch.autograd.Function):

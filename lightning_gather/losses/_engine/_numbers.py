@@ -21,19 +21,32 @@ _REPLICA_TOLERANCE = 1e-3
 _MOST_PENDING = 64
 
 
-def check_scales(numbers: Mapping[str, Sequence[float]]) -> None:
-    """A NaN passes, and shows in the loss as any other NaN does."""
+def largest_scale(dtype: torch.dtype, normalize: bool) -> float:
+    """Beyond it, the last bit of a cosine in ``dtype`` moves its logit by more than 1/64."""
+    return 2**-6 / torch.finfo(dtype).eps if normalize else math.inf
+
+
+def check_scales(numbers: Mapping[str, Sequence[float]], most: float = math.inf) -> None:
+    """A NaN or an infinity passes, and shows in the loss as any other does."""
     for name in SCALES:
         for value in numbers.get(name, ()):
             if value <= 0:
                 raise ValueError(
                     f"{name} is 1 / temperature and must be positive, but got {value}."
                 )
+            if most < value < math.inf:
+                raise ValueError(
+                    f"{name} must be at most {most:.0f}, but got {value:g}. Beyond that, the "
+                    "rounding of the cosines would decide the loss. Raise the temperature, or "
+                    "bound a learned scale. float64 embeddings allow scales up to 7e13."
+                )
 
 
 def check_replicas(call: str, ranks: Sequence[int], numbers: Mapping[str, Sequence[float]]) -> None:
     """``numbers`` has each rank's value by name. The name of a source stands for its checksum."""
     for name, values in numbers.items():
+        if values.count(values[0]) == len(values):
+            continue
         known = {rank: x for rank, x in zip(ranks, values, strict=True) if math.isfinite(x)}
         low, high = min(known.values(), default=0), max(known.values(), default=0)
         is_checksum = name not in (*SCALES, "logit_bias")
@@ -50,8 +63,14 @@ class LateCheck:
     """``(ranks, names)`` numbers on their way to the host. Further columns are not checked."""
 
     def __init__(
-        self, call: str, ranks: Sequence[int], names: Sequence[str], numbers: Tensor
+        self,
+        call: str,
+        ranks: Sequence[int],
+        names: Sequence[str],
+        numbers: Tensor,
+        most_scale: float = math.inf,
     ) -> None:
+        self._most_scale = most_scale
         self._call, self._ranks, self._names = f"an earlier {call}", ranks, names
         self._numbers = numbers.to("cpu", non_blocking=True)
         module = torch.get_device_module(numbers.device)
@@ -79,7 +98,7 @@ class LateCheck:
     def run(self) -> None:
         numbers = dict(zip(self._names, self._numbers.T.tolist(), strict=False))
         try:
-            check_scales(numbers)
+            check_scales(numbers, self._most_scale)
         except ValueError as error:
             raise ValueError(f"{self._call}: {error}") from None
         check_replicas(self._call, self._ranks, numbers)

@@ -15,13 +15,15 @@ def paired_sigmoid(batch: GlobalBatch, blocks: Sequence[Block]) -> Outcome:
     """Each row has one positive, which the masks hide. The visible pairs are its negatives."""
 
     def score(block: Block) -> ScoreMatrix:
-        return ScoreMatrix(batch.logits(block.rows, block.columns, block.scale), block.mask)
+        return ScoreMatrix(
+            "sigmoid", batch.logits(block.rows, block.columns, block.scale), block.mask
+        )
 
     gradients = Gradients(batch, blocks, score)
     sums = gradients.loop.add_gradients(slice(0, batch.own.stop - batch.own.start))
     of_negatives, for_bias = batch.like.new_zeros(2) if sums is None else sums
     scale, bias = batch.numbers["logit_scale"], batch.numbers["logit_bias"]
-    positives = batch.positives[batch.own] * scale + bias
+    positives = batch.own_positives(batch.anchors) * scale + bias
     weights = positives.neg().sigmoid_().neg_()
     total = of_negatives / LOG2_E - F.logsigmoid(positives).sum()
     totals = {"loss": total, "logit_bias": for_bias + weights.sum()}

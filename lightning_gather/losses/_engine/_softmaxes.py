@@ -1,10 +1,11 @@
 """All softmaxes of a loss: two passes over the tiles, and between them the sums over ranks."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from lightning_gather._similarity import LOG_SUM, ScoreMatrix, Softmax, new_sums
+from lightning_gather._similarity import LOG_SUM, Logits, ScoreMatrix, Softmax, new_sums
 from lightning_gather.losses._engine._description import Block
 from lightning_gather.losses._engine._global_batch import GlobalBatch
 from lightning_gather.losses._engine._gradients import Gradients
@@ -27,8 +28,10 @@ class Softmaxes:
         *,
         has_targets: bool = False,
         to_beat: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> None:
-        self._batch, self._to_beat = batch, to_beat
+        """``bias`` is that of each row's positive."""
+        self._batch, self._to_beat, self._bias = batch, to_beat, bias
         self._blocks = [each for block in blocks for each in (block, block.teacher) if each]
         self._fed_by_columns = [
             x.column_softmax for x in self._blocks if x.column_softmax is not None
@@ -64,7 +67,8 @@ class Softmaxes:
             return Softmax(self.sums[index], self.log_sum_exp[index], targets, self._to_beat)
 
         return ScoreMatrix(
-            self._batch.logits(block.rows, block.columns, block.scale),
+            "softmax" if block.teacher is None else "distillation",
+            self._logits(block),
             block.mask,
             softmax(block.row_softmax).select(self._batch.own),
             None if block.column_softmax is None else softmax(block.column_softmax),
@@ -72,8 +76,19 @@ class Softmaxes:
             block.teacher and self._score(block.teacher),
         )
 
+    def _logits(self, block: Block) -> Logits:
+        logits = self._batch.logits(block.rows, block.columns, block.scale)
+        if block.bias is not None:
+            logits = logits._replace(column_bias=block.bias)
+        if block.bias is not None and logits.largest < math.inf:
+            logits = logits._replace(largest=logits.largest + block.bias.abs().amax().item())
+        if self._bias is not None and logits.largest < math.inf:
+            lowest = logits.lowest_log_sum_exp + self._bias.amin().item()
+            logits = logits._replace(lowest_log_sum_exp=lowest)
+        return logits
+
     def _join_ranks(self) -> None:
-        batch, comm = self._batch, self._batch.comm
+        batch, comm = self._batch, self._batch.scorers
         if comm.size == 1:
             return
         sums = self.sums[min(self._fed_by_columns) :]
@@ -83,7 +98,7 @@ class Softmaxes:
             for index, out in enumerate(sums):
                 batch.kernels.merge_sums(parts[:, index], out)
             return
-        largest = max(batch.logits(x.rows, x.columns, x.scale).largest for x in self._blocks)
+        largest = max(self._logits(x).largest for x in self._blocks)
         shift: Tensor | float = 0.0
         if largest <= _FLOAT64_SAFE_LOGIT:
             powers = sums.double()

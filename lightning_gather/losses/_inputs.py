@@ -61,13 +61,8 @@ def check_same_rows(**sides: Tensor) -> None:
         _check_equal(f"{names} must be on one device", first.device, second.device)
 
 
-def checked_ids(name: str, ids: Any, vectors: Tensor) -> Tensor | None:
-    """One int64 for each of ``vectors``. For ``(n, k, d)`` those may come as ``(n, k)`` too."""
-    return ids_by_row(name, ids, vectors, "").values
-
-
 def ids_by_row(name: str, ids: Any, vectors: Any, source: str) -> PerRow:
-    """As ``checked_ids``, for the ``vectors`` that were given for ``source``."""
+    """One id for each of the ``vectors`` that were given for ``source``, flat or in their shape."""
     if ids is None or _has_no_vectors(name, ids, vectors, source):
         return PerRow(None, source)
     keys, are_strings = read_keys(ids, name, vectors.shape[:-1] or vectors.shape, vectors.device)

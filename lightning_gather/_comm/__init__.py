@@ -4,6 +4,7 @@ from lightning_gather._comm._autograd import graph_anchor
 from lightning_gather._comm._context import CommContext
 from lightning_gather._comm._groups import (
     LOCAL,
+    can_communicate,
     count_ranks,
     get_context,
     get_world_context,
@@ -27,6 +28,7 @@ __all__ = [
     "DirectCall",
     "Offer",
     "StepState",
+    "can_communicate",
     "check_layout_options",
     "count_ranks",
     "current_step",

@@ -161,7 +161,7 @@ def _send_to_one(
             unfuse(buffers.get(rank, own), each)
 
 
-def _run(messages: list[dist.P2POp]) -> None:
+def _run(messages: "list[dist.P2POp]") -> None:
     for work in dist.batch_isend_irecv(messages):
         work.wait()
 

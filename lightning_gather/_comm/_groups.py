@@ -98,6 +98,11 @@ def make_context(
             dist.destroy_process_group(host_group)
 
 
+def can_communicate() -> bool:
+    """Whether torch was built with what ``join_world`` needs."""
+    return dist.is_available() and dist.is_gloo_available()
+
+
 def join_world(store: str, rank: int, size: int, timeout: timedelta) -> None:
     """Make the default process group, with gloo. ``store`` is the URL at which the ranks meet."""
     dist.init_process_group("gloo", store, timeout, size, rank)

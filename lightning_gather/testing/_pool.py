@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_gather._comm import can_communicate
 from lightning_gather._errors import GatherMismatchError, name_sources
 from lightning_gather.testing import _worker
 from lightning_gather.testing._worker import Failure
@@ -40,6 +41,11 @@ class ProcessPool:
     """Starts processes as calls need them, and ends them all when a call fails."""
 
     def __init__(self, folder: str | Path) -> None:
+        if "forkserver" not in multiprocessing.get_all_start_methods() or not can_communicate():
+            raise RuntimeError(
+                "lightning_gather.testing forks its ranks and joins them with gloo, so it needs "
+                "Linux or macOS, and a torch that was built with distributed. On Windows, use WSL."
+            )
         self._folder = Path(folder)
         self._ranks: list[_Rank] = []
 

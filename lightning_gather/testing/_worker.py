@@ -20,7 +20,7 @@ import cloudpickle
 import torch
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-DUMP_STACK = signal.SIGUSR2
+DUMP_STACK = getattr(signal, "SIGUSR2", signal.SIGTERM)  # on Windows the pool refuses to start
 
 
 class Failure(NamedTuple):

@@ -14,7 +14,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_gather._comm import CommContext, get_world_context
 from lightning_gather._lightning import keeps_predictions
 from lightning_gather.callbacks._collecting import Selection, context_of
-from lightning_gather.callbacks._files import Destination, Spool, write_file
+from lightning_gather.callbacks._files import Destination, Spool, commit_all, local_path, write_file
 from lightning_gather.callbacks._resuming import ResumableCallback
 
 _REPORT_SECONDS = 3.0
@@ -54,7 +54,9 @@ class GatherPredictionWriter(ResumableCallback):
     ) -> None:
         super().__init__(["predict"], keys, id_key)
         self.path = Destination.parse(path).path
-        self.scratch_dir = None if scratch_dir is None else pathlib.Path(scratch_dir).expanduser()
+        self.scratch_dir: pathlib.Path | None = None
+        if scratch_dir is not None:
+            self.scratch_dir = local_path("scratch_dir", scratch_dir, "Choose a folder on a disk.")
         self.resume = resume
         self._has_started = self._watches_memory = False
         self._is_replica = False  # a tensor-parallel one, whose rows rank 0's peers also hold
@@ -134,9 +136,7 @@ class GatherPredictionWriter(ResumableCallback):
                 spool.close()
             # Last, so that a failure in any file leaves all earlier ones as they were.
             with comm.raise_together(call):
-                for path, target in targets.items():
-                    if written[path].has_rows:
-                        target.commit()
+                commit_all([target for path, target in targets.items() if written[path].has_rows])
         for path in targets:
             if not written[path].has_rows:
                 self._warn_of_no_rows(path)

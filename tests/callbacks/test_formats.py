@@ -1,6 +1,7 @@
 """The files are a stored format: these names and types must not change."""
 
 import collections
+import io
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from lightning_gather import Rows
+from lightning_gather.callbacks._files import _parquet
 from tests.callbacks.models import loader, read, write
 from tests.checks import assert_same
 
@@ -141,3 +143,16 @@ def test_embeddings_for_each_token_are_stored_without_padding(ranks, tmp_path):
     column = pq.read_table(tmp_path / "a.parquet")["prediction"]
     assert column.type == pa.list_(FLOATS)
     assert column.to_pylist() == [row.tolist() for row in real_tokens(torch.arange(11))]
+
+
+@pytest.mark.parametrize(("most", "groups"), [(_parquet._MOST_ROW_GROUPS, 100), (8, 8)])
+def test_row_groups_grow_so_that_their_number_fits_in_16_bits(monkeypatch, most, groups):
+    assert most < 2**15
+    monkeypatch.setattr(_parquet, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(_parquet, "_MOST_ROW_GROUPS", most)
+    format, file = _parquet.Parquet(), io.BytesIO()
+    table = format.encode({"id": np.arange(100)})
+    with format.writing(file, len(table)) as append:
+        for row in range(len(table)):
+            append(table[row : row + 1])
+    assert (pq.read_metadata(file).num_row_groups, pq.read_table(file)) == (groups, table)

@@ -1,6 +1,7 @@
 """Turns the collected rows of all ranks into one file, in bounded memory."""
 
-from lightning_gather.callbacks._files._destination import Destination
+from lightning_gather.callbacks._files._atomic import commit_all
+from lightning_gather.callbacks._files._destination import Destination, local_path
 from lightning_gather.callbacks._files._final_write import write_file
 from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._records import (
@@ -17,6 +18,8 @@ __all__ = [
     "Spool",
     "Worker",
     "append_record",
+    "commit_all",
+    "local_path",
     "naming_the_folder",
     "read_records",
     "write_file",

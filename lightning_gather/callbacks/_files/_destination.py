@@ -1,15 +1,18 @@
 """Where a prediction file goes: a local path or an fsspec URL, whose suffix names the format."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
 import re
+from collections.abc import Iterator
 
 import fsspec
 
-from lightning_gather.callbacks._files._atomic import AtomicFile, AtomicUpload, Target
+from lightning_gather.callbacks._files._atomic import AtomicFile, Target
 from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._npy import Npy
+from lightning_gather.callbacks._files._uploads import open_upload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Destination:
         if text.startswith(("file://", "local://")):
             text = fsspec.core.strip_protocol(text)
         if "://" not in text:
-            return Destination(pathlib.Path(text).expanduser())
+            return Destination(local_path("path", text, "Pass the URL as a string."))
         if re.search(r"[*?\[]", text):
             raise ValueError(f"fsspec would take *, ? or [ in {text!r} for a pattern. Rename it.")
         return Destination(text)
@@ -58,17 +61,29 @@ class Destination:
     def open(
         self, tag: str | None = None, must_seek: bool = False, scratch: pathlib.Path | None = None
     ) -> Target:
-        try:
+        with self._naming_it():
             if isinstance(self.path, pathlib.Path):
                 return AtomicFile(self.path, tag)
-            return AtomicUpload(self.path, tag, must_seek, scratch)
-        except OSError as error:
-            raise OSError(
-                error.errno, f"Cannot write {self}: {error.strerror or error}."
-            ) from error
+            return open_upload(self.path, tag, must_seek, scratch)
 
     def check(self) -> None:
-        """Raise unless a file can be written there. A store may say so only when it is closed."""
-        with self.open() as target:
-            if self.folder is None:
-                target.finish()
+        """Raise unless a file can be written there."""
+        with self.open() as target, self._naming_it():
+            target.rehearse()
+
+    @contextlib.contextmanager
+    def _naming_it(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            text = f"Cannot write {self}: {error.strerror or error}."
+            raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
+
+
+def local_path(name: str, path: str | os.PathLike[str], cure: str) -> pathlib.Path:
+    """``pathlib.Path("s3://bucket")`` drops a slash, and would make a folder named ``s3:``."""
+    local = pathlib.Path(path).expanduser()
+    for part in local.parts:
+        if part.endswith(":") and part[:-1].rpartition("::")[2] in fsspec.available_protocols():
+            raise ValueError(f"{name} is the local path {str(local)!r}, made from a URL. {cure}")
+    return local

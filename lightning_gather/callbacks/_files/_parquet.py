@@ -16,6 +16,8 @@ from lightning_gather.callbacks._files._formats import Format
 from lightning_gather.callbacks._files._types import ColumnType
 
 _ROW_GROUP_BYTES = 2**22  # small, so that one is written while the next is fetched
+# Some readers number the groups in 16 bits, and all must read a footer that grows with them.
+_MOST_ROW_GROUPS = 2**13
 _VALUES_AT_ONCE = 2**16  # a quarter faster than pyarrow's 1,024
 
 
@@ -76,20 +78,20 @@ class Parquet(Format):
             write_batch_size=_VALUES_AT_ONCE,
         )
         group: list[pa.Table] = []
-        group_bytes = 0
+        group_bytes = group_rows = 0
 
         def flush() -> None:
-            nonlocal group_bytes
-            if group:
-                writer.write_table(pa.concat_tables(group))
+            nonlocal group_bytes, group_rows
+            if group_rows:
+                writer.write_table(pa.concat_tables(group), row_group_size=group_rows)
             group.clear()
-            group_bytes = 0
+            group_bytes = group_rows = 0
 
         def write(table: pa.Table) -> None:
-            nonlocal group_bytes
+            nonlocal group_bytes, group_rows
             group.append(_cast(table, schema))
-            group_bytes += table.nbytes
-            if group_bytes >= _ROW_GROUP_BYTES:
+            group_bytes, group_rows = group_bytes + table.nbytes, group_rows + len(table)
+            if group_bytes >= _ROW_GROUP_BYTES and group_rows * _MOST_ROW_GROUPS >= rows:
                 flush()
 
         try:

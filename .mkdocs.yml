@@ -33,6 +33,7 @@ nav:
   - Losses:
       - losses.md
       - large-batches.md
+      - recipes.md
       - own-loss.md
       - testing.md
   - Metrics:

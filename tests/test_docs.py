@@ -12,6 +12,7 @@ from lightning_gather.testing._pool import ProcessPool
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"  # test_recipes.py runs it, with models that it makes
 
 
 def code_of(page):
@@ -19,19 +20,24 @@ def code_of(page):
     return "\n".join(blocks)
 
 
-def uncalled_functions(code, folder):
+def uncalled_functions(code, folder, scope=None):
     """Run ``code``, and name the functions that it defines and that no process calls."""
     tree = ast.parse(code)
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     marks = {node: folder / f"called{node.lineno}" for node in functions}
     for node, mark in marks.items():
         node.body.insert(0, ast.parse(f"_mark({str(mark)!r})").body[0])
-    scope = {"_mark": torch.compiler.assume_constant_result(lambda x: pathlib.Path(x).touch())}
+    scope = {} if scope is None else scope
+    scope["_mark"] = torch.compiler.assume_constant_result(lambda x: pathlib.Path(x).touch())
     exec(compile(ast.fix_missing_locations(tree), "page", "exec"), scope)
     return [node.name for node, mark in marks.items() if not mark.exists()]
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if code_of(page) and page != RECIPES],
+    ids=lambda page: page.name,
+)
 def test_the_code_runs_and_calls_what_it_defines(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # In a process of its own, since a page's Trainer may leave a process group behind.

@@ -5,7 +5,7 @@ import string
 import torch
 
 
-def save_bert(folder):
+def save_bert(folder, kind="BertModel"):
     """A BERT with no dropout and a tokenizer of single letters. Returns the folder's name."""
     import transformers
 
@@ -16,9 +16,9 @@ def save_bert(folder):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": len(tokens)}
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = transformers.BertConfig(
-        num_hidden_layers=1, num_attention_heads=2, **sizes, **no_dropout
+        num_hidden_layers=1, num_attention_heads=2, num_labels=1, **sizes, **no_dropout
     )
     torch.manual_seed(0)
-    transformers.BertModel(config).save_pretrained(folder)
+    getattr(transformers, kind)(config).save_pretrained(folder)
     transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
     return str(folder)

@@ -110,7 +110,10 @@ def as_launched_by_accelerate():
 
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    with mock.patch.dict(os.environ, variables, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"):
+    with (
+        mock.patch.dict(os.environ, variables, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"),
+        mock.patch("accelerate.utils.other.is_deepspeed_available", bool),  # which loads slowly
+    ):
         try:
             yield
         finally:

@@ -4,20 +4,20 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_gather._similarity import Impl
-from lightning_gather._torch_internals import never_compiled
 from lightning_gather.losses._engine import (
     Block,
     GlobalBatch,
     LossInputs,
     Outcome,
     Source,
+    compiled_whole,
     distilled_softmax,
     evaluate,
 )
 from lightning_gather.losses._inputs import check_same_rows, checked_pairs
 
 
-@never_compiled
+@compiled_whole("a", "b")
 def distillation_loss(
     a: Tensor,
     b: Tensor,

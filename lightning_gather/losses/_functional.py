@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_gather._similarity import Impl, Mask
-from lightning_gather._torch_internals import never_compiled
 from lightning_gather.losses._engine import (
     Block,
     GlobalBatch,
     LossInputs,
     Outcome,
     Source,
+    compiled_whole,
     evaluate,
     labelled_softmax,
     paired_sigmoid,
@@ -31,8 +31,10 @@ from lightning_gather.losses._inputs import (
     numbers_by_row,
 )
 
+_VIEWS = "the stack of view1 and view2"
 
-@never_compiled
+
+@compiled_whole("a", "b", stats=("accuracy", "reverse_accuracy"))
 def clip_loss(
     a: Tensor,
     b: Tensor,
@@ -98,7 +100,7 @@ def clip_loss(
     return evaluate("clip_loss", describe, score, impl, group, accuracies, **agreed)
 
 
-@never_compiled
+@compiled_whole("a", "b")
 def siglip_loss(
     a: Tensor,
     b: Tensor,
@@ -129,7 +131,13 @@ def siglip_loss(
     return evaluate("siglip_loss", describe, score, impl, group, normalize=bool(normalize))
 
 
-@never_compiled
+def _by_view(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    if (stack := gradients.get(_VIEWS)) is None:
+        return gradients
+    return gradients | {"view1": stack[0::2], "view2": stack[1::2]}
+
+
+@compiled_whole("view1", "view2", by_argument=_by_view)
 def nt_xent_loss(
     view1: Tensor,
     view2: Tensor,
@@ -149,7 +157,7 @@ def nt_xent_loss(
         tensor(0.5944)
     """
 
-    name = "the stack of view1 and view2"
+    name = _VIEWS
 
     def describe() -> LossInputs:
         first, second = checked_pairs(view1=view1, view2=view2)
@@ -167,7 +175,7 @@ def nt_xent_loss(
     return evaluate("nt_xent_loss", describe, score, impl, group, normalize=bool(normalize))
 
 
-@never_compiled
+@compiled_whole("features")
 def supcon_loss(
     features: Tensor,
     labels: Tensor | Sequence[str],

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_gather._similarity import Impl
-from lightning_gather._torch_internals import never_compiled
 from lightning_gather.losses._directions import (
     DEFAULT_DIRECTIONS,
     GUIDE,
@@ -20,6 +19,7 @@ from lightning_gather.losses._engine import (
     LossInputs,
     Outcome,
     Source,
+    compiled_whole,
     evaluate,
     paired_softmax,
 )
@@ -33,7 +33,7 @@ from lightning_gather.losses._inputs import (
 )
 
 
-@never_compiled
+@compiled_whole("queries", "documents", "negatives", stats=("accuracy",))
 def info_nce_loss(
     queries: Tensor,
     documents: Tensor,

@@ -164,6 +164,25 @@ def test_a_rank_with_a_cpu_placeholder(devices, setup):
     devices.run(check_a_cpu_placeholder, setup=setup)
 
 
+def check_compiled():
+    torch.compiler.reset()
+    module = losses.CLIPLoss(return_stats=True).to(own_device())
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    a, b = (torch.randn(5 + get_rank(), 8).to(own_device()).requires_grad_() for _ in "ab")
+
+    def step(loss):
+        with torch.autocast(a.device.type, torch.bfloat16):
+            value, stats = loss(a, b)
+        return value, stats, torch.autograd.grad(value, (a, b, module.log_scale))
+
+    assert_near(step(compiled), step(module), 1e-6)
+    assert not waits_in(lambda: step(compiled))
+
+
+def test_a_compiled_loss_follows_autocast_and_does_not_wait(devices):
+    devices.run(check_compiled)
+
+
 def check_a_nan():
     for name in ARGUMENTS:
         a, b = torch.randn(2, 4, 8).to(own_device(), torch.bfloat16)

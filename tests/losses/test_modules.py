@@ -63,7 +63,7 @@ def test_ddp_gives_every_parameter_the_gradient_of_one_process(ranks, kind):
 def test_a_compiled_model(kind):
     model, x = Towers(kind), torch.randn(6, 2, 4)
     expected = torch.autograd.grad(model.densely(x), list(model.parameters()))
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(torch.autograd.grad(compiled(x), list(model.parameters())), expected, 1e-4)
 
 

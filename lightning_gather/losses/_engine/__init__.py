@@ -4,6 +4,7 @@ The engine gathers, runs the tiles, sends the gradients to their owners and join
 graph. Shapes live on the host and numbers on the device, so no step waits for an accelerator.
 """
 
+from lightning_gather.losses._engine._compiling import compiled_whole
 from lightning_gather.losses._engine._description import Block, LossInputs, Source
 from lightning_gather.losses._engine._evaluation import evaluate
 from lightning_gather.losses._engine._global_batch import LOG2_E, GlobalBatch
@@ -22,6 +23,7 @@ __all__ = [
     "LossInputs",
     "Outcome",
     "Source",
+    "compiled_whole",
     "distilled_softmax",
     "evaluate",
     "labelled_softmax",

@@ -1,7 +1,7 @@
 """Puts a loss whose gradients are already known into the autograd graph."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,14 +41,36 @@ def attach_gradients(
         gradients[name].expand(given.shape) if given.numel() else given.detach()
         for name, given in needed.items()
     ]
-    results = _Results(loss, known, [name in vectors for name in needed], step)
+    results = _Results(loss, known, {name: name in vectors for name in needed}, step)
     return _KnownGradients.apply(results, graph_anchor(), *needed.values())[0]
+
+
+def known_gradients(loss: Tensor) -> dict[str, Tensor]:
+    """By name, those that ``attach_gradients`` gave ``loss``."""
+    node: Any = loss.grad_fn
+    return {} if node is None else dict(zip(node.is_local, node.saved_tensors[1:], strict=True))
+
+
+def without_rank_weight(weight: Tensor, step: StepState) -> Tensor:
+    """The loss's weight, as it applies to this rank's vectors.
+
+    Exact training weighs the ranks' losses, and the weights average to 1. A replicated number gets
+    that average. A vector's gradient comes from this rank alone, so it sheds the weight.
+    """
+    return weight if step.loss_weight in (0, 1) else weight / step.loss_weight
+
+
+def refuse_second_derivative() -> NoReturn:
+    raise RuntimeError(
+        "The losses of lightning_gather have no second derivative. Detach their gradients, or "
+        "compute a dense loss on the result of all_gather."
+    )
 
 
 class _Results(NamedTuple):
     loss: Tensor
     gradients: list[Tensor]
-    is_local: list[bool]
+    is_local: dict[str, bool]  # by name
     step: StepState
 
 
@@ -68,11 +90,8 @@ class _KnownGradients(torch.autograd.Function):
         link, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True
             gradients = [_NoSecondDerivative.apply(gradient, link) for gradient in gradients]
-        # Exact training weighs the ranks' losses, and the weights average to 1. A replicated number
-        # gets that average. A vector's gradient comes from this rank alone, so it sheds the weight.
-        rank_weight = ctx.step.loss_weight
-        for_local = weight if rank_weight in (0, 1) else weight / rank_weight
-        weights = [for_local if is_local else weight for is_local in ctx.is_local]
+        for_local = without_rank_weight(weight, ctx.step)
+        weights = [for_local if is_local else weight for is_local in ctx.is_local.values()]
         return None, None, *map(_scaled, gradients, weights, ctx.formats)
 
 
@@ -97,7 +116,4 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> None:
-        raise RuntimeError(
-            "The losses of lightning_gather have no second derivative. Detach their gradients, or "
-            "compute a dense loss on the result of all_gather."
-        )
+        refuse_second_derivative()

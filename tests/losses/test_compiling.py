@@ -1,0 +1,167 @@
+"""The losses inside ``torch.compile(fullgraph=True)``."""
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from lightning_gather import losses
+from lightning_gather._comm import StepState, use_step
+from lightning_gather.strategies import GatherDDPStrategy
+from tests.checks import assert_close, assert_same, error_of, own_rows, the_same_error
+from tests.losses.cases import (
+    LOSSES,
+    own_part,
+    random_case,
+    random_distillation,
+    random_recipe,
+    value_and_gradients,
+)
+from tests.losses.test_modules import Towers
+from tests.ranks import GROUP_TIMEOUT
+from tests.trainers import make_trainer
+
+
+def whole(function, backend="aot_eager", **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def compare_with_eager(cases):
+    """In a weighted step, in which the last rank sometimes stands in."""
+    for index, case in enumerate(map(own_part, cases)):
+        loss, results = getattr(losses, case.loss), []
+        stands_in = index % 3 == 0 and dist.get_rank() == 2
+        for function in (loss, whole(loss, "eager" if index % 5 else "aot_eager")):
+
+            def weighted(function=function, stands_in=stands_in, **arguments):
+                with use_step(StepState(is_stand_in=stands_in)) as step:
+                    value = function(**arguments)
+                step.loss_weight = 0.5 + dist.get_rank()
+                return value
+
+            results.append(value_and_gradients(weighted, case.arguments, case.frozen))
+        assert_same(*results)
+
+
+def test_each_loss_gives_the_bits_of_eager(ranks):
+    cases = [random_case(loss, seed, [14.0]) for seed, loss in enumerate(LOSSES)]
+    cases += [random_recipe(seed, [14.0]) for seed in (1, 7, 10, 15)]
+    cases += [random_distillation(0, [14.0]), cases[0].to(torch.float16)]
+    options = {name for case in cases for name in case.arguments}
+    assert {"ids", "negatives", "guide", "weights", "log_q", "return_stats"} <= options
+    ranks.run(compare_with_eager, cases)
+
+
+def count_graphs():
+    def step(a, b, scale):
+        return losses.clip_loss(a, b, scale, ids=torch.arange(len(a)) // 2, label_smoothing=0.1)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = whole(step, counter)
+    for rows in range(2, 7):
+        arguments = *torch.randn(2, rows + dist.get_rank(), 4), float(rows)
+        assert_same(compiled(*arguments), step(*arguments))
+    return counter.frame_count
+
+
+def test_new_sizes_and_scales_need_no_new_graph(ranks):
+    assert ranks.run(count_graphs) == [2] * 3
+
+
+def fail_on_rank_1():
+    compiled, rows = whole(losses.clip_loss), torch.ones(4, 3)
+    error = error_of(compiled, rows, rows[dist.get_rank() == 1 :], 5.0)
+    blank = rows if dist.get_rank() else torch.empty(0)
+    compiled(blank, blank, torch.tensor(5.0, requires_grad=bool(len(blank)))).backward()
+    return error
+
+
+def test_an_error_reaches_every_rank_and_a_blank_rank_has_a_backward_pass(ranks):
+    assert "rank 1: a and b must have one shape" in the_same_error(
+        ranks.run(fail_on_rank_1), ValueError
+    )
+
+
+def with_repeated_and_unused_losses(a, b):
+    """On the empty rank, the last two calls have the very same arguments."""
+
+    def step(a, b):
+        losses.nt_xent_loss(a, b, 3.0)
+        return losses.clip_loss(a, b, 3.0) + losses.clip_loss(a, -b if len(b) else b, 3.0)
+
+    own = [own_rows(x, (4, 0, 2)).clone().requires_grad_() for x in (a, b)]
+    values = step(*own), checkpoint(whole(step), *own, use_reentrant=False)
+    assert_close(*[(value, torch.autograd.grad(value, own)) for value in values], 1e-6)
+
+
+def test_no_call_is_dropped_or_merged(ranks):
+    ranks.run(with_repeated_and_unused_losses, *torch.randn(2, 6, 4))
+
+
+def test_a_call_depends_on_the_one_before_it():
+    """Or else inductor may swap them, on some ranks."""
+    calls = []
+
+    def keep(module, _):
+        calls.extend(x for x in module.graph.nodes if "lightning_gather" in str(x.target))
+        return make_boxed_func(module)
+
+    def step(a):
+        return losses.nt_xent_loss(a, a, 3.0) + losses.clip_loss(a, -a, 3.0)
+
+    whole(step, aot_autograd(fw_compiler=keep))(torch.ones(2, 2))
+    assert calls[0] in ancestors(calls[1])
+
+
+def ancestors(node):
+    return {node}.union(*map(ancestors, node.all_input_nodes))
+
+
+def in_a_subgroup():
+    group, rows = dist.new_group([0, 2]), torch.randn(2 + dist.get_rank(), 3)
+    if dist.get_rank() != 1:
+        module = losses.NTXentLoss(group=group)
+        assert_same(whole(module, "eager")(rows, -rows), module(rows, -rows))
+        dist.destroy_process_group(group)
+
+
+def test_a_subgroup(ranks):
+    ranks.run(in_a_subgroup)
+
+
+class Model(L.LightningModule):
+    def __init__(self, towers):
+        super().__init__()
+        self.towers = towers
+
+    def training_step(self, batch):
+        return self.towers(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(towers, data, batch_size):
+    model = Model(whole(towers) if dist.is_initialized() else towers)
+    strategy = GatherDDPStrategy(exact_train=True, timeout=GROUP_TIMEOUT)
+    make_trainer(strategy, precision="64-true").fit(model, DataLoader(data, batch_size))
+    return towers.state_dict()
+
+
+def test_a_compiled_model_under_the_strategy_trains_as_one_process(ranks):
+    towers, data = Towers(losses.SigLIPLoss), torch.randn(11, 2, 4)
+    towers.loss.max_logit_scale = 9.0
+    results = ranks.run(fit, towers, data, 3)
+    assert_close(results, ranks.run(fit, towers, data, 9, world=1, world_backend=None) * 3)
+
+
+def test_ids_in_a_list_break_the_graph_and_work():
+    a, ids = torch.randn(4, 3), ["x", "y", "x", "z"]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a: losses.clip_loss(2 * a, a, 5.0, ids=ids), backend="eager")
+    assert_same(compiled(a), losses.clip_loss(2 * a, a, 5.0, ids=ids))

@@ -41,6 +41,18 @@ def local_masked_loss(queries, documents, negatives, scale, margin):
     return F.cross_entropy(logits.masked_fill_(is_hidden, -torch.inf), targets)
 
 
+def local_maxsim_loss(queries, documents, scale, *, query_mask, document_mask):
+    """The work of sentence-transformers' loss: this rank's queries against all documents."""
+    queries, documents = F.normalize(queries, dim=2), F.normalize(documents, dim=2)
+    documents = all_rows(documents.flatten(1)).unflatten(1, documents.shape[1:])
+    products = torch.einsum("nqd,mtd->nmqt", queries, documents)
+    products.masked_fill_(~all_rows(document_mask)[:, None], torch.finfo(products.dtype).min)
+    scores = (products.max(3).values.float() * query_mask[:, None]).sum(2)
+    first = dist.get_rank() * len(queries) if dist.is_initialized() else 0
+    targets = torch.arange(first, first + len(queries), device=queries.device)
+    return F.cross_entropy(scale * scores, targets)
+
+
 def all_rows(own):
     return _AllGather.apply(own) if dist.is_initialized() and dist.get_world_size() > 1 else own
 

@@ -1,10 +1,15 @@
 """Time search and the metrics that use it, beside faiss' and sentence-transformers' exact search.
 
-python examples/benchmarks/retrieval.py [--cases QUERIES,DOCUMENTS,WIDTH,K ...]
+python examples/benchmarks/retrieval.py [--cases QUERIES,DOCUMENTS,WIDTH,K[,ROWS] ...]
+
+ROWS is `gaussian`, `collapsed` (all alike), or the name of a Hugging Face encoder, whose outputs
+for the tokens of Python's standard library are then searched.
 """
 
 import argparse
+import pathlib
 import statistics
+import sys
 import time
 
 import harness
@@ -12,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from lightning_gather import search
+from lightning_gather import all_gather, search
 from lightning_gather.metrics import EmbeddingRetrieval, KNNAccuracy
 
 with harness.peers():
@@ -22,6 +27,35 @@ with harness.peers():
 
 def own_part(rows):
     return rows.tensor_split(dist.get_world_size())[dist.get_rank()]
+
+
+def make_rows(count, width, kind="gaussian"):
+    """Unit rows, the same on all ranks."""
+    torch.manual_seed(0)
+    if kind in ("gaussian", "collapsed"):
+        return F.normalize((torch.randn if kind == "gaussian" else torch.ones)(count, width))
+    rows = all_gather(encode_code(kind, count // dist.get_world_size() + 1))
+    return F.normalize(rows[torch.randperm(len(rows))[:count], :width])
+
+
+@torch.no_grad()
+def encode_code(name, count):
+    sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
+    import stdlib_functions
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer, rows = (
+        AutoModel.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+        [],
+    )
+    functions = stdlib_functions.load(count // 8, held_out=False)
+    for function in functions[dist.get_rank() :: dist.get_world_size()]:
+        tokens = tokenizer(function.code, truncation=True, max_length=128, return_tensors="pt")
+        rows += model(**tokens).last_hidden_state[0]
+        if len(rows) >= count:
+            return torch.stack(rows)
+    raise SystemExit("The standard library has too few tokens for so many rows.")
 
 
 def alone(queries, documents, k):
@@ -88,15 +122,14 @@ def measure(step):
 def run(args):
     faiss.omp_set_num_threads(1)
     for case in args.cases:
-        count, size, width, k = map(int, case.split(","))
-        torch.manual_seed(0)
-        sides = F.normalize(torch.randn(count + size, width)).split([count, size])
+        (count, size, width, k), kind = map(int, case.split(",")[:4]), case.split(",")[4:]
+        sides = make_rows(count + size, width, *kind).split([count, size])
         steps = alone(*sides, k) | together(*sides, k)
         rounds = [[measure(step) for step in steps.values()] for _ in range(args.rounds)]
         if dist.get_rank() == 0:
             _, theirs, *ours, (shared, _) = (result for result, _, _ in rounds[0][:-3])
             torch.testing.assert_close([*ours, shared], [theirs] * len(ours) + [own_part(theirs)])
-        title = f"{count} queries in {size} x {width}, k = {k}"
+        title = ", ".join([f"{count} queries in {size} x {width}", f"k = {k}", *kind])
         columns = [title, "s", "speed / faiss'", "MiB beyond the embeddings"]
         harness.print_heading(["torch", "faiss-cpu", "sentence-transformers"], columns)
         by_step = list(zip(*rounds, strict=True))

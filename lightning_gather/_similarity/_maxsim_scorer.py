@@ -31,7 +31,7 @@ class _Limits(NamedTuple):
     query_tokens: int
 
 
-_CPU_LIMITS = _Limits((768, 672), 384, 2**22, 2**13)
+_CPU_LIMITS = _Limits((768, 672), 384, 2**21, 2**13)
 _ACCELERATOR_LIMITS = _Limits((32736, 2016), 2016, 2**25, 2**14)
 
 

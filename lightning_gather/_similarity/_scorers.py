@@ -13,6 +13,7 @@ from lightning_gather._similarity._selection import GROUP_SIZE, RunningBest
 # are none, so equal documents get equal scores wherever they stand.
 _SIDE_MULTIPLE = 3 * GROUP_SIZE
 _STRIDE_MULTIPLE = 16
+_ALIGNED_BYTES = 64
 
 
 class TileShape(NamedTuple):
@@ -69,14 +70,21 @@ class ProductScorer(TileScorer):
         super().__init__(queries, shape, normalize)
         self._queries = aligned_rows(round_up(len(queries), shape.queries), queries)
         load_rows(self._queries, queries, normalize)
-        self._documents = aligned_rows(shape.documents, queries)
+        self._documents = self._buffer = aligned_rows(shape.documents, queries)
 
     def start_tile(self, documents: Tensor, keys: Tensor) -> None:
         super().start_tile(documents, keys)
-        load_rows(self._documents, documents, self._normalize)
+        is_ready = not self._normalize and _layout(documents) == _layout(self._buffer)
+        self._documents = documents if is_ready else self._buffer
+        if not is_ready:
+            load_rows(self._buffer, documents, self._normalize)
 
     def _score_all(self, strip: slice) -> Tensor:
         return torch.mm(self._documents, self._queries[strip].T, out=self._tile)
+
+
+def _layout(rows: Tensor) -> tuple[object, ...]:
+    return rows.shape, rows.stride(), rows.dtype, rows.device, rows.data_ptr() % _ALIGNED_BYTES
 
 
 def round_up(size: float, unit: int) -> int:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_gather._similarity._scorers import ProductScorer, TileShape
-from lightning_gather._similarity._selection import RunningBest, group_maxima, sift
+from lightning_gather._similarity._selection import RunningBest, group_maxima, reaching, sift
 
 # float32 comes second, for embeddings that lie too close together for bfloat16 to tell apart.
 _ROUGH_DTYPES = torch.bfloat16, torch.float32
 _DENSE_SHARE = 1 / 16  # from this share of a tile's pairs, scoring all of them is faster
+_MOST_RESTS = 31  # tiles that a rough product sits out after it has failed again and again
 _SHORTEST = 1e-15  # for a shorter row, the bound on the error would not cover underflow
 
 
@@ -71,6 +72,9 @@ class ScreenedScorer(ProductScorer):
         if best.k > self._seen * _DENSE_SHARE / 2:  # the floors are still low
             return None
         for rough in self._rough:
+            if rough.rests:
+                rough.rests -= 1
+                continue
             dtype, count = rough.tile.dtype, len(best.floor)
             scores = torch.mm(rough.documents, rough.queries[strip].T, out=rough.tile)[:, :count]
             # Rounding a sum to `dtype` keeps its order, so the bounds need only be rounded alike.
@@ -78,7 +82,11 @@ class ScreenedScorer(ProductScorer):
             self._hide(scores, masked, None if ceiling is None else (ceiling + margin).to(dtype))
             floor = (best.floor - margin).to(dtype).clamp_(min=torch.finfo(dtype).min)
             if (candidates := _find_few(scores, floor)) is not None:
+                rough.failures = 0
                 return candidates
+            # Rows that lie this close together will go on doing so.
+            rough.rests = min(2**rough.failures - 1, _MOST_RESTS)
+            rough.failures += 1
         return None
 
     def _score_all(self, strip: slice) -> Tensor:
@@ -104,6 +112,7 @@ class _RoughProduct:
         self, queries: Tensor, documents: Tensor, tile: Tensor, dtype: torch.dtype
     ) -> None:
         self.queries, self.documents, self.tile = (x.to(dtype) for x in (queries, documents, tile))
+        self.failures = self.rests = 0
         # The query's own rounding is known. A document's is half an epsilon at most, and so is that
         # of each sum in float32.
         relative = 0.51 * torch.finfo(dtype).eps + (queries.shape[1] + 2) * 2.0**-23
@@ -119,5 +128,5 @@ def _find_few(scores: Tensor, floor: Tensor) -> tuple[Tensor, Tensor] | None:
     if scores.dtype == torch.bfloat16 and floor.min() > 0:
         # Against a positive number, floats compare as their bits do, which is five times as fast.
         scores, floor = scores.view(torch.int16), floor.view(torch.int16)
-    found = sift(scores, group_maxima(scores) >= floor, floor)
+    found = sift(scores, *reaching(group_maxima(scores), floor), floor)
     return found if found and len(found[0]) <= scores.numel() * _DENSE_SHARE else None

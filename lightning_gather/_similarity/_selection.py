@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # A maximum costs a fiftieth of a top-k for each score, so scores are sifted in groups of this size.
 GROUP_SIZE = 16
+_MANY = 1.5  # times k groups of a query are worth a higher floor before they are read
 _LAST_KEY = torch.iinfo(torch.int64).max
 
 
@@ -15,7 +17,8 @@ def select_best(scores: Tensor, keys: Tensor, k: int) -> tuple[Tensor, Tensor]:
     best, places = scores.topk(k, sorted=False)
     last = best.amin(1, keepdim=True)
     # `topk` chooses freely among scores that equal the k-th.
-    (tied,) = torch.where(((scores >= last).sum(1) > k) & (last[:, 0] > -math.inf))
+    rivals = (scores >= last).sum(1, dtype=torch.int32)
+    (tied,) = torch.where((rivals > k) & (last[:, 0] > -math.inf))
     if len(tied):
         rivals, last = scores[tied], last[tied]
         order = keys[tied].masked_fill_(rivals < last, _LAST_KEY)
@@ -36,17 +39,27 @@ def group_maxima(tile: Tensor) -> Tensor:
     return tile.unflatten(0, (-1, GROUP_SIZE)).amax(1)
 
 
-def sift(tile: Tensor, reaches: Tensor, floor: Tensor) -> tuple[Tensor, Tensor] | None:
+def reaching(scores: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the column of each score that is at least ``floor``, which broadcasts."""
+    if not scores.is_cpu or scores.dtype == torch.bfloat16:
+        rows, columns = torch.where(scores >= floor)
+        return rows, columns
+    # NumPy vectorises both steps, and torch neither.
+    places = torch.from_numpy(np.flatnonzero(scores.numpy() >= floor.numpy()))
+    rows = places // scores.shape[1]
+    return rows, places.sub_(rows, alpha=scores.shape[1])
+
+
+def sift(tile: Tensor, group: Tensor, query: Tensor, floor: Tensor) -> tuple[Tensor, Tensor] | None:
     """The document and query of each score that reaches its floor, or None if most groups do.
 
-    ``reaches`` is ``group_maxima(tile) >= floor``.
+    ``group`` and ``query`` list the groups whose maximum does.
     """
-    group, query = torch.where(reaches)
-    if len(query) * 8 > reaches.numel() * 7:
+    if len(query) * GROUP_SIZE * 8 > tile.numel() * 7:
         return None
     scores = tile.unflatten(0, (-1, GROUP_SIZE)).transpose(1, 2)[group, query]
-    hit, offset = torch.where(scores >= floor[query, None])
-    return group[hit] * GROUP_SIZE + offset, query[hit]
+    hit, offset = reaching(scores, floor.index_select(0, query)[:, None])
+    return offset.add_(group.index_select(0, hit), alpha=GROUP_SIZE), query.index_select(0, hit)
 
 
 class RunningBest:
@@ -65,13 +78,16 @@ class RunningBest:
 
     def add(self, tile: Tensor, keys: Tensor) -> None:
         """``tile`` is ``(documents, queries)``, with whole groups of documents, and their keys."""
-        maxima = group_maxima(tile)
-        reaches = maxima >= self.floor
-        if reaches.count_nonzero() > 2 * self.k * len(self.floor):
-            # k groups reach the k-th best maximum, so at least k scores do.
-            self._raise_floor(maxima.T.topk(self.k, sorted=False).values.amin(1), _LAST_KEY)
-            reaches = maxima >= self.floor
-        if (found := sift(tile, reaches, self.floor)) is not None:
+        maxima, many = group_maxima(tile), _MANY * self.k * len(self.floor)
+        group, query = reaching(maxima, self._floor_for(keys))
+        if len(query) > many:
+            first_keys, last_keys = keys.view(-1, GROUP_SIZE).aminmax(dim=1)
+            group, query = self._competing(maxima, first_keys)
+            if len(query) > many:  # each of the best k groups has a score that is at least as good
+                by_query = maxima.T.contiguous()
+                self._raise_floor(*select_best(by_query, last_keys.expand_as(by_query), self.k))
+                group, query = self._competing(maxima, first_keys)
+        if (found := sift(tile, group, query, self.floor)) is not None:
             document, query = found
             self.add_candidates(query, tile[document, query], keys[document])
         else:
@@ -86,14 +102,15 @@ class RunningBest:
 
     def add_candidates(self, query: Tensor, scores: Tensor, keys: Tensor) -> None:
         """Single scores with their queries and keys, which go into a padded row for each query."""
-        floor = self.floor[query]
-        wins_tie = (scores == floor) & (keys <= self._floor_key[query])
+        floor = self.floor.index_select(0, query)
+        wins_tie = (scores == floor) & (keys <= self._floor_key.index_select(0, query))
         (kept,) = torch.where((scores > floor) | wins_tie)
         if not len(kept):
             return
-        query, order = query[kept].sort()
-        kept = kept[order]
-        place = torch.arange(len(query), device=query.device) - torch.searchsorted(query, query)
+        query, order = query.index_select(0, kept).int().sort(stable=True)
+        query, kept = query.long(), kept.index_select(0, order)
+        starts = torch.searchsorted(query, torch.arange(len(self.floor), device=query.device))
+        place = torch.arange(len(query), device=query.device) - starts.index_select(0, query)
         shape = len(self.floor), int(place.max()) + 1
         self._scores.append(
             scores.new_full(shape, -math.inf).index_put_((query, place), scores[kept])
@@ -106,9 +123,21 @@ class RunningBest:
         if len(self._scores) > 1:
             scores, keys = select_best(torch.cat(self._scores, 1), torch.cat(self._keys, 1), self.k)
             self._scores, self._keys = [scores], [keys]
-            last = scores.amin(1)
-            self._raise_floor(last, keys.masked_fill(scores > last[:, None], -_LAST_KEY).amax(1))
+            self._raise_floor(scores, keys)
 
-    def _raise_floor(self, floor: Tensor, key: Tensor | int) -> None:
-        self._floor_key = torch.where(floor >= self.floor, key, self._floor_key)
-        self.floor = torch.maximum(floor, self.floor)
+    def _floor_for(self, keys: Tensor) -> Tensor:
+        """A step higher where all these keys would lose a tie, as a collapsed model's do."""
+        above = self.floor.nextafter(self.floor.new_full((), math.inf))
+        return above.where(keys.amin() > self._floor_key, self.floor)
+
+    def _competing(self, maxima: Tensor, first_keys: Tensor) -> tuple[Tensor, ...]:
+        may_win_tie = (maxima == self.floor) & (first_keys[:, None] <= self._floor_key)
+        return torch.where((maxima > self.floor) | may_win_tie)
+
+    def _raise_floor(self, scores: Tensor, keys: Tensor) -> None:
+        """To the worst of each query's ``k`` scores, unless it stands higher already."""
+        floor = scores.amin(1)
+        key = keys.masked_fill(scores > floor[:, None], -_LAST_KEY).amax(1)
+        is_higher = (floor > self.floor) | ((floor == self.floor) & (key < self._floor_key))
+        self._floor_key = key.where(is_higher, self._floor_key)
+        self.floor = floor.where(is_higher, self.floor)

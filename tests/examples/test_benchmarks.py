@@ -17,7 +17,7 @@ TINY = {
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",
     "recipes": "--size 64x8 --memory-size 64x8 --seconds 0",
-    "retrieval": "--cases 20,100,8,3 --rounds 1",
+    "retrieval": "--cases 20,100,8,3 20,100,8,3,collapsed --rounds 1",
     "retrieval_memory": "--documents 100 --queries 10 --width 8",
     "training_steps": "--steps 2 --step-ms 0",
 }

@@ -45,6 +45,17 @@ def test_it_runs(ranks, tiny_model, tmp_path):
     assert len(set(table["name"])) == len(table["embedding"]) == 21
 
 
+def test_late_interaction_scores_alike_on_one_rank_and_on_two(ranks, tiny_model):
+    script = EXAMPLES / "late_interaction.py"
+    options = "--model", tiny_model, "--pairs", 8, "--corpus", 13, "--batch", 8
+    outputs = (
+        ranks.run(run_on_this_rank, script, *options, "--devices", n, world=n)[0] for n in (1, 2)
+    )
+    alone, shared = (re.findall(r"nDCG@10 (?:before|after): (0\.\d+)", x) for x in outputs)
+    assert alone == shared
+    assert len(alone) == 2
+
+
 def mine(model_name):
     """The mined negatives, and those that a dense matrix of all cosines gives."""
     with as_launched(SCRIPT):

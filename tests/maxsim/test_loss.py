@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from lightning_gather import GatherMismatchError
 from lightning_gather._comm import StepState, use_step
-from lightning_gather.losses import MaxSimLoss, info_nce_loss, maxsim_loss
+from lightning_gather.losses import MaxSimLoss, chunked_forward, info_nce_loss, maxsim_loss
 from tests.checks import (
     TensorMemory,
     algorithms_of,
@@ -76,6 +76,33 @@ def check_a_weighted_step():
 
 def test_a_weighted_step_with_a_stand_in(ranks):
     ranks.run(check_a_weighted_step)
+
+
+def check_after_chunked_forward():
+    torch.manual_seed(0)
+    batch, split, rank = make_batch(8), (5, 0, 3), dist.get_rank()
+    layer = torch.nn.Linear(6, 5).double()
+
+    def loss_of(loss, encode, rows):
+        tokens = {
+            x: encode({"x": rows[x].nan_to_num(), "mask": rows[MASKS[x]]})
+            for x in ("queries", "documents")
+        }
+        value, _ = loss(**rows | tokens)
+        return value, *torch.autograd.grad(value, layer.weight)
+
+    def in_chunks(inputs):
+        options = {"chunk_size": 2, "chunk_mask": "mask", "chunk_pad_value": math.nan}
+        return chunked_forward(lambda each: layer(each["x"]), inputs, **options)
+
+    own = {name: x.split(split)[rank] if x.ndim else x for name, x in batch.items()}
+    value, gradient = loss_of(with_stats, in_chunks, own)
+    dist.all_reduce(gradient := gradient.contiguous() / 3)
+    assert_close((value, gradient), loss_of(dense_loss, lambda each: layer(each["x"]), batch))
+
+
+def test_after_chunked_forward(ranks):
+    ranks.run(check_after_chunked_forward)
 
 
 def test_it_is_the_loss_of_sentence_transformers():

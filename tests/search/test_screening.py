@@ -67,6 +67,12 @@ def test_it_gives_the_rounded_scores_of_float64(kind, sign):
     assert served[way], served
 
 
+def test_a_rough_product_that_keeps_failing_is_seldom_tried():
+    (_, ids), served = search_and_count(torch.ones(5, 8), torch.ones(96 * 40, 8), 2)
+    assert ids.tolist() == [[0, 1]] * 5
+    assert served == {"whole": 6}
+
+
 def test_the_worst_rounding_loses_no_winner():
     """Both factors round down by half an epsilon, so the winner looks worse than the first."""
     edge = 1 + 2**-8 - 2**-20

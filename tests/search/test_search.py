@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning_gather import GatherMismatchError, search
 from lightning_gather._comm import StepState, use_step
 from lightning_gather._search import _blocks
+from lightning_gather._similarity import _selection
 from tests.checks import (
     TensorMemory,
     algorithms_of,
@@ -108,6 +109,17 @@ def test_full_tiles_agree_with_topk(k, order):
         documents = documents * torch.linspace(1, 50, 9000)[:, None]
     expected = (queries @ documents.T).topk(k)
     assert_close(search(queries, documents, k, normalize=False), tuple(expected))
+
+
+@pytest.mark.parametrize("order", ["rising", "random", "falling"])
+def test_ties_that_cannot_win_are_not_read(order):
+    ids = {"rising": torch.arange(4800), "random": torch.randperm(4800)}.get(order)
+    ids = torch.arange(4800).flip(0) if ids is None else ids
+    spy = mock.patch.object(_selection, "sift", wraps=_selection.sift)
+    with small_tiles(), spy as sift:
+        _, found = search(torch.ones(2, 4), torch.ones(4800, 4), 3, document_ids=ids)
+    assert found.tolist() == [[0, 1, 2]] * 2
+    assert sum(len(call.args[1]) for call in sift.call_args_list) < 4800 / 10
 
 
 def search_copies(queries, documents, ids, splits, screened):

@@ -32,6 +32,7 @@ class Step(NamedTuple):
 def make_steps(rehearse, folder):
     """The most valuable come first. The tests take whatever time the steps before them leave."""
     losses = [ROOT / "examples/benchmarks/gpu_losses.py"]
+    maxsim = [ROOT / "examples/benchmarks/maxsim_on_gpus.py"]
     job = [ROOT / "examples/clip_digits.py", "--picture", folder / "matches.png"]
     tests = ["-m", "pytest", "-v", "-rfExs", "--tb=short", "--disable-warnings", "--durations=5"]
     tests += ["-p", "no:cacheprovider", "tests/accelerator", "-m", "not gpu" if rehearse else "gpu"]
@@ -39,10 +40,12 @@ def make_steps(rehearse, folder):
     if rehearse:
         losses += ["--device=cpu", "--seconds=0", "--huge-case=256x16,bfloat16"]
         losses += ["--cases", "64x16,bfloat16", "64x16,float32", "67x16,float16"]
+        maxsim += ["--device=cpu", "--cases", "8,4x6,1"]
     else:
         compiled += ["--cases", "65536x768,bfloat16", "1024x512,bfloat16"]
     return [
         Step("Losses", losses, 0.25),
+        Step("Late interaction", maxsim, 0.1),
         Step("The main job", job, 0.125),
         Step("Tests", [*tests, "--junitxml", junit, "-o", "junit_family=xunit1"], 1, junit),
         Step("Beside a compiled dense loss, if time is left", losses + compiled, 1),

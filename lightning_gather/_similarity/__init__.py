@@ -4,6 +4,7 @@ from lightning_gather._similarity._choice import (
     TORCH_VECTORS,
     Impl,
     check_impl,
+    choose_best_tokens,
     choose_tile_kernels,
     choose_vector_kernels,
 )
@@ -17,7 +18,7 @@ from lightning_gather._similarity._interface import (
     VectorKernels,
 )
 from lightning_gather._similarity._loop import TileLoop
-from lightning_gather._similarity._maxsim import add_query_gradient, best_tokens, document_gradient
+from lightning_gather._similarity._maxsim import add_query_gradient, document_gradient
 from lightning_gather._similarity._maxsim_scorer import choose_token_tile
 from lightning_gather._similarity._products import operand_dtype
 from lightning_gather._similarity._selection import select_best, sort_best_first
@@ -56,9 +57,9 @@ __all__ = [
     "TopK",
     "VectorKernels",
     "add_query_gradient",
-    "best_tokens",
     "check_impl",
     "checked_mask",
+    "choose_best_tokens",
     "choose_tile",
     "choose_tile_kernels",
     "choose_token_tile",

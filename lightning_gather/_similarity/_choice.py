@@ -8,16 +8,20 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from lightning_gather._similarity import _torch_vectors
+from lightning_gather._similarity import _maxsim, _torch_vectors
 from lightning_gather._similarity._interface import ScoreMatrix, TileKernels, VectorKernels
+from lightning_gather._similarity._maxsim import BestTokens, MaxSimKind
+from lightning_gather._similarity._products import HALF_DTYPES
 from lightning_gather._similarity._samples import TileKind, VectorKind, agree
 from lightning_gather._similarity._torch_kernels import TorchKernels
 
 Impl = Literal["auto", "torch", "triton"]
 TORCH_VECTORS: VectorKernels = _torch_vectors
+_Kind = TileKind | VectorKind | MaxSimKind
 
+_WIDEST_TOKEN = 256  # whose blocks fit in the shared memory of one Triton instance
 _WIDEST_ROW = 2**14  # that the registers of one Triton instance hold
-_passed: set[tuple[TileKind | VectorKind, torch.device]] = set()
+_passed: set[tuple[_Kind, torch.device]] = set()
 _failed: set[torch.device] = set()
 
 
@@ -48,12 +52,21 @@ def choose_vector_kernels(
     return TORCH_VECTORS
 
 
+def choose_best_tokens(queries: Tensor) -> BestTokens:
+    """For ``(tokens, d)`` in the dtype of the products. In float32 the vendor's are faster."""
+    kind = MaxSimKind(queries.dtype, queries.shape[1])
+    is_fit = kind.dtype in HALF_DTYPES and kind.width <= _WIDEST_TOKEN
+    if is_fit and _takes_triton("auto", kind, queries.device):
+        return _triton_best_tokens()
+    return _maxsim.best_tokens
+
+
 @functools.cache
 def has_triton(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
-def passes_check(kind: TileKind | VectorKind, device: torch.device) -> bool:
+def passes_check(kind: _Kind, device: torch.device) -> bool:
     """Whether Triton agrees with torch on a sample. A device that fails once keeps to torch."""
     if device not in _failed and (kind, device) not in _passed:
         if fault := _find_fault(kind, device):
@@ -68,16 +81,18 @@ def passes_check(kind: TileKind | VectorKind, device: torch.device) -> bool:
     return device not in _failed
 
 
-def _takes_triton(impl: Impl, kind: TileKind | VectorKind, device: torch.device) -> bool:
+def _takes_triton(impl: Impl, kind: _Kind, device: torch.device) -> bool:
     if impl != "auto":
         return impl == "triton"
     return kind.dtype != torch.float64 and has_triton(device) and passes_check(kind, device)
 
 
-def _find_fault(kind: TileKind | VectorKind, device: torch.device) -> str | None:
+def _find_fault(kind: _Kind, device: torch.device) -> str | None:
     try:
         if isinstance(kind, TileKind):
             results = [kind.run(each, device) for each in (_triton().TritonKernels, TorchKernels)]
+        elif isinstance(kind, MaxSimKind):
+            results = [kind.run(x, device) for x in (_triton_best_tokens(), _maxsim.best_tokens)]
         else:
             results = [kind.run(x, device) for x in (_triton().TritonVectors(), TORCH_VECTORS)]
     except torch.OutOfMemoryError:  # says nothing of the kernels
@@ -85,6 +100,12 @@ def _find_fault(kind: TileKind | VectorKind, device: torch.device) -> str | None
     except Exception as error:  # a missing C compiler, an old card, a release that has changed
         return f"{type(error).__name__}: {error}"
     return None if agree(results[0], results[1], kind.dtype) else f"the results differ for {kind}."
+
+
+def _triton_best_tokens() -> BestTokens:
+    from lightning_gather._similarity import _triton_maxsim
+
+    return _triton_maxsim.best_tokens
 
 
 def _triton() -> Any:

@@ -5,6 +5,8 @@ one is padded with copies of its first token, so that the products need no mask.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +20,32 @@ _CPU_TILE, _ACCELERATOR_TILE = 2**19, 2**26
 _STRIP_MULTIPLE = 16  # a GPU's fast products need aligned rows
 
 
+BestTokens = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class MaxSimKind(NamedTuple):
+    """What decides the program that ``best_tokens`` is compiled to."""
+
+    dtype: torch.dtype
+    width: int
+
+    def run(self, kernel: BestTokens, device: torch.device) -> list[Tensor]:
+        """On a sample with exact products. Tied winners may differ, so it gives their products."""
+        steps = torch.arange(360 * self.width, device=device).view(-1, self.width)
+        queries, tokens = ((steps * steps % 1009 % 13 - 6).to(self.dtype) / 8).split([150, 210])
+        places, lengths = torch.arange(70, device=device), torch.arange(1, 70, 34, device=device)
+        documents = tokens.view(3, 70, -1)
+        documents = documents.where((places < lengths[:, None])[..., None], documents[:, :1])
+        maxima, winners = kernel(queries, documents, lengths)
+        won = tokens[_rows_of(winners, 70)].float()
+        return [maxima, (won * queries).sum(2)]
+
+
 def best_tokens(queries: Tensor, documents: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """The largest product of each document with each query token, and the token that gave it.
 
-    Both are ``(m, tokens)``. ``lengths`` counts each document's tokens before the copies.
+    Both are ``(m, tokens)``. ``lengths`` counts each document's tokens before the copies,
+    for a kernel that can skip those.
     """
     count, length, width = documents.shape
     shape, rows = (count, len(queries)), count * length

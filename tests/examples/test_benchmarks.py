@@ -13,6 +13,7 @@ TINY = {
     "gather": "--cases 2*3,1x4 --scaling 3,1x4 --seconds 0",
     "gpu_losses": "--device cpu --cases 64x16,float32 --huge-case 128x16,float32 --seconds 0",
     "late_interaction": "--pairs 4 --corpus 20 --queries 4 --tokens 3x5 --width 8 --seconds 0",
+    "maxsim_on_gpus": "--device cpu --cases 4,3x5,1",
     "metric_sync": "--rows 16 --updates 2 --images 4 --seconds 0",
     "other_losses": "--size 64x8 --seconds 0",
     "prediction_writer": "--mib 1 --steps 2 --batch-sizes 2",
@@ -26,7 +27,7 @@ TINY = {
 @pytest.mark.parametrize("name", TINY)
 def test_it_prints_a_table_of_figures(ranks, name):
     script = EXAMPLES / "benchmarks" / f"{name}.py"
-    setting = {"world": 1, "world_backend": None} if name == "gpu_losses" else {"world": 2}
+    setting = {"world": 1, "world_backend": None} if "gpu" in name else {"world": 2}
     output, *_ = ranks.run(run_on_this_rank, script, *TINY[name].split(), **setting)
     assert re.search(r"^\| --- .*\n\| .* \| \d+\.?\d*[^|]* \|", output, re.MULTILINE), output
 

@@ -71,6 +71,16 @@ def test_the_cost_model(tracer):
         assert float(row["dense / this"]) > 1, row
 
 
+def test_the_cost_model_of_maxsim(tracer):
+    pytest.importorskip("triton")
+    arguments = BENCHMARKS / "maxsim_on_gpus.py", "--estimate", "--cases", "512,32x180,8"
+    (output,) = tracer.run(run_on_this_rank, *arguments, setup="single")
+    rows = [line[2:-2].split(" | ") for line in output.splitlines() if line[:1] == "|"][2:]
+    dense, with_torch, ours = (float(row[2]) for row in rows)
+    assert ours < with_torch < dense
+    assert {row[-1] for row in rows} == {"0"}  # waits
+
+
 def count_waits_on(ranks):
     """The second loss has the longest header that there is."""
     tracing = benchmark("cost_tracing")

@@ -134,6 +134,27 @@ def test_with_one_token_a_text_it_is_info_nce():
     assert_close(maxsim_loss(queries, documents, 20.0, negatives=negatives, **ids), expected)
 
 
+def test_ids_may_be_strings():
+    tokens, numbers, names = torch.randn(3, 2, 4), [0, 1, 0], ["a", "b", "a"]
+    loss = functools.partial(maxsim_loss, tokens, tokens, 1.0, negatives=tokens)
+    assert loss(ids=names, negative_ids=names) == loss(ids=numbers, negative_ids=numbers) < loss()
+    with pytest.raises(ValueError, match="ids of its own kind, strings, but ids is integers"):
+        loss(ids=numbers, negative_ids=names)
+
+
+def check_one_graph():
+    torch.manual_seed(0)
+    own = part_of(make_batch(5, 10, ids=True), dist.get_rank(), (3, 0, 2), (6, 0, 4))
+    own |= {name: x.unflatten(0, (len(x) // 2, 2)) for name, x in own.items() if "negative" in name}
+    torch.compiler.reset()
+    compiled = torch.compile(with_stats, fullgraph=True, backend="aot_eager")
+    assert_close(results_of(compiled, own), results_of(with_stats, own), 0)
+
+
+def test_it_compiles_as_one_graph(ranks):
+    ranks.run(check_one_graph)
+
+
 def test_padding_never_wins_where_all_products_are_negative():
     queries = torch.ones(2, 1, 1)
     documents, mask = torch.tensor([[[-1.0], [0]], [[5], [-3]]]), torch.tensor([[1, 0], [0, 1]])
@@ -172,7 +193,7 @@ def test_extreme_losses_keep_their_digits():
     tokens = torch.eye(4).view(2, 2, 4)
     assert maxsim_loss(tokens, tokens, 20.0).item() == pytest.approx(math.exp(-40), 1e-5, 0)
     collapsed = torch.ones(40, 3, 4)
-    loss, stats = with_stats(collapsed, collapsed, 1e8)
+    loss, stats = with_stats(collapsed, collapsed, 1e5)
     assert (loss.item(), stats["accuracy"]) == (pytest.approx(math.log(40)), 0)
 
 
@@ -233,8 +254,9 @@ NO_PAIRS = {"queries": torch.empty(0), "documents": torch.empty(0)}
         ({"document_mask": torch.zeros(2, 3)}, TypeError, "must hold booleans or integers"),
         ({"negative_mask": TOKENS[0]}, ValueError, "negative_mask needs negatives"),
         ({"negatives": TOKENS, "negative_ids": [0, 1]}, ValueError, "negative_ids needs ids"),
-        ({"ids": [0, 1]}, GatherMismatchError, "ids is None on ranks 0, 2 but given on rank 1"),
+        ({"ids": [0, 1]}, GatherMismatchError, "ids is None on ranks 0, 2 but integers on rank 1"),
         ({"logit_scale": 2.0}, GatherMismatchError, "logit_scale is 1 on ranks 0, 2 but 2"),
+        ({"logit_scale": 1e8}, ValueError, "logit_scale must be at most"),
         ({"logit_scale": -1.0}, ValueError, "must be positive"),
         ({"normalize": False}, GatherMismatchError, "normalize=False"),
         (NO_PAIRS | {"negatives": TOKENS[..., :2]}, GatherMismatchError, "(1, 2) on rank 1"),

@@ -5,6 +5,7 @@ so that rows begin at an offset, and prints the number of cases that each has ch
 """
 
 import contextlib
+import functools
 import multiprocessing
 import sys
 import warnings
@@ -15,7 +16,8 @@ import torch.distributed as dist
 
 from lightning_gather._similarity import _choice, _triton_kernels
 from lightning_gather._similarity._interface import Tiling
-from tests.checks import assert_same
+from lightning_gather.losses import maxsim_loss
+from tests.checks import assert_close, assert_same
 from tests.losses.cases import (
     LOSSES,
     Case,
@@ -28,6 +30,7 @@ from tests.losses.cases import (
     random_recipe,
     relative_errors,
 )
+from tests.maxsim import dense as maxsim
 from tests.ranks import GROUP_TIMEOUT
 from tests.similarity.kinds import HAS_HALF_PRODUCTS, KINDS
 
@@ -117,6 +120,22 @@ def check_the_guard():
     print("the guard passes", flush=True)
 
 
+def check_maxsim():
+    """The guard passes, and the loss is the torch kernel's. The interpreter has no bfloat16 dot."""
+    if not HAS_HALF_PRODUCTS:
+        return
+    torch.manual_seed(0)
+    batch = maxsim.make_batch(3, 2, width=20)
+    batch["documents"], batch["document_mask"] = maxsim.texts(3, 70, 20)
+    batch |= {name: batch[name].half() for name in maxsim.MASKS}
+    loss = functools.partial(maxsim_loss, return_stats=True)
+    with WideProducts():
+        expected = maxsim.results_of(loss, batch)
+        with mock.patch.object(_choice, "has_triton", return_value=True):
+            assert_close(maxsim.results_of(loss, batch), expected, 1e-3)
+    assert (_choice.MaxSimKind(torch.float16, 20), torch.device("cpu")) in _choice._passed
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     import torch._dynamo  # once, and not on each rank
@@ -127,6 +146,7 @@ if __name__ == "__main__":
         child.start()
     check_strided_inputs()
     check_the_guard()
+    check_maxsim()
     for child in children:
         child.join()
     sys.exit(any(child.exitcode for child in children))

@@ -23,6 +23,7 @@ needs_the_compiler = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="Triton's interpreter is on"
 )
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int64: "i64"}
+TYPES[torch.int16] = "i16"
 
 
 def test_the_interpreted_kernels_agree_with_torch(tmp_path):
@@ -82,6 +83,23 @@ def test_the_kernels_compile(capability, kinds, monkeypatch, tmp_path):
         with WideProducts():
             kind.run(kernels, torch.device("cpu"))
     assert {"visit", "merge_sums"} <= set(compiled)
+
+
+@needs_the_compiler
+@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.bfloat16), (90, torch.float16)])
+def test_the_maxsim_kernel_compiles_for_tensor_cores(capability, dtype, monkeypatch, tmp_path):
+    from lightning_gather._similarity import _triton_kernels, _triton_maxsim
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    found = []
+
+    def launch(program, grid, **arguments):
+        found.append(compile_for(capability, program, arguments)["ptx"])
+
+    monkeypatch.setattr(_triton_kernels, "launch", launch)
+    tokens = torch.ones(2, 3, 128, dtype=dtype)
+    _triton_maxsim.best_tokens(tokens[0], tokens, torch.tensor([3, 1]))
+    assert "mma" in found[0]
 
 
 def fail_to_compile(program, grid, **arguments):

@@ -11,13 +11,19 @@ from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._precision import accumulation_dtype, full_precision
 from lightning_gather._similarity import operand_dtype
 from lightning_gather.losses._engine._graph import needs_gradient
-from lightning_gather.losses._engine._numbers import LateCheck, check_replicas, check_scales
+from lightning_gather.losses._engine._numbers import (
+    LateCheck,
+    check_replicas,
+    check_scales,
+    largest_scale,
+)
 from lightning_gather.losses._inputs import check_number
 from lightning_gather.losses._maxsim._documents import Documents
 from lightning_gather.losses._maxsim._inputs import Texts
 from lightning_gather.losses._maxsim._queries import OwnQueries
 
 _ID_NAMES = {"documents": "ids", "negatives": "negative_ids"}
+_ID_KINDS = "None", "integers", "strings"
 
 
 class LocalTexts:
@@ -34,10 +40,13 @@ class LocalTexts:
             "trains": any(needs.values()) or needs_gradient(scale),
             "trains_queries": needs["queries"],
         }
-        check_scales({"logit_scale": [self.meta["logit_scale"]]})
+        dtype = accumulation_dtype(*(each.tokens.dtype for each in held.values()))
+        most = largest_scale(dtype, normalize) if held else math.inf
+        check_scales({"logit_scale": [self.meta["logit_scale"]]}, most)
         for name, ids_name in _ID_NAMES.items():
             self.meta[name] = len(held[name].tokens) if name in held else 0
-            self.meta[ids_name] = name in held and held[name].ids is not None
+            has_ids = name in held and held[name].ids is not None
+            self.meta[ids_name] = 1 + held[name].has_strings if has_ids else 0
         self.queries: OwnQueries | None = None
         self.documents: dict[str, Documents] = {}
         self.product_dtype: torch.dtype | None = None
@@ -76,7 +85,7 @@ class LocalTexts:
 class GlobalTexts:
     """Making one is the loss's one checked collective, so every rank must do it."""
 
-    def __init__(self, comm: CommContext, call: str, local: LocalTexts) -> None:
+    def __init__(self, comm: CommContext, call: str, local: LocalTexts, normalize: bool) -> None:
         self.comm, self.local, self._name = comm, local, short_name(call)
         gathered = comm.all_gather(call, local.sent) if comm.size > 1 else local.sent
         self.meta = dict(zip(local.meta, gathered["meta"].T.tolist(), strict=True))
@@ -85,10 +94,7 @@ class GlobalTexts:
         self.tokens: Tensor = gathered["queries"]  # these three are None if there is no pair
         self.lengths: Tensor = gathered["lengths"]
         self.ids: Tensor | None = gathered["ids"]
-        if self._is_given("ids", "documents") < self._is_given("negative_ids", "negatives") and any(
-            self.counts
-        ):
-            raise ValueError(f"{self._name}: negative_ids needs ids, but ids is None.")
+        self._check_ids()
         by_rank = zip(self.counts, self.meta["negatives"], strict=True)
         self.candidates = [pairs + int(negatives) for pairs, negatives in by_rank]
         check_replicas(self._name, comm.ranks, {"logit_scale": self.meta["logit_scale"]})
@@ -98,11 +104,19 @@ class GlobalTexts:
             holders = [rank for rank, count in enumerate(self.candidates) if count]
             if any(math.isnan(self.meta["logit_scale"][rank]) for rank in holders):
                 ranks = [comm.ranks[rank] for rank in holders]
-                self.late_check = LateCheck(self._name, ranks, ["logit_scale"], self.scales)
+                most = largest_scale(self.scales.dtype, normalize)
+                self.late_check = LateCheck(self._name, ranks, ["logit_scale"], self.scales, most)
 
-    def _is_given(self, name: str, beside: str) -> bool:
-        by_rank = zip(self.comm.ranks, self.meta[name], self.meta[beside], strict=True)
-        given = {rank: "given" if has else "None" for rank, has, count in by_rank if count}
-        if len(set(given.values())) > 1:
-            raise GatherMismatchError(f"{self._name}: {name} is {contrast(given.items())}.")
-        return "given" in given.values()
+    def _check_ids(self) -> None:
+        kinds = {}
+        for name, ids in _ID_NAMES.items():
+            by_rank = zip(self.comm.ranks, self.meta[ids], self.meta[name], strict=True)
+            held = {rank: _ID_KINDS[int(kind)] for rank, kind, count in by_rank if count}
+            if len(set(held.values())) > 1:
+                raise GatherMismatchError(f"{self._name}: {ids} is {contrast(held.items())}.")
+            kinds[ids] = next(iter(held.values()), "None")
+        if any(self.counts) and kinds["negative_ids"] not in ("None", kinds["ids"]):
+            raise ValueError(
+                f"{self._name}: negative_ids needs ids of its own kind, {kinds['negative_ids']}, "
+                f"but ids is {kinds['ids']}."
+            )

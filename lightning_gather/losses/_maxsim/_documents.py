@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_gather._similarity import (
     Prepared,
     add_query_gradient,
-    best_tokens,
+    choose_best_tokens,
     choose_vector_kernels,
     document_gradient,
     sum_spans,
@@ -81,7 +81,7 @@ class Documents:
 
     def score(self, block: QueryBlock) -> tuple[list[Tensor], list[Tensor]]:
         """By group, the ``(queries, m)`` scores, and the norms of the tokens."""
-        scores, norms = [], []
+        scores, norms, best_tokens = [], [], choose_best_tokens(block.operand)
         for group in self._groups(len(block.tokens)):
             prepared = self._prepare(group)
             operand = prepared.operand.values.to(block.operand.dtype)

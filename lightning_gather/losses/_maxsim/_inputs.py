@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gather._similarity import checked_mask
-from lightning_gather._tree import read_ids
+from lightning_gather._tree import read_keys
 
 
 class Texts(NamedTuple):
     tokens: Tensor  # (n, t, d), still in the graph
     mask: Tensor  # (n, t), on the CPU or beside the tokens
     ids: Tensor | None
+    has_strings: bool = False  # of which the ids are hashes
 
     def without_rows(self) -> "Texts":
         return Texts(self.tokens[:0], self.mask[:0], None)
@@ -37,12 +38,13 @@ def checked_texts(
     mask = checked_mask(mask_name, mask, tokens)
     if mask is None:
         mask = tokens.new_ones(tokens.shape[:-1], dtype=torch.bool)
+    has_strings = False
     if ids is not None:
-        ids = read_ids(ids, ids_name, tokens.shape[:-2], tokens.device)
+        ids, has_strings = read_keys(ids, ids_name, tokens.shape[:-2], tokens.device)
     tokens, mask = tokens.flatten(0, -3), mask.flatten(0, -2)
     if not tokens.shape[1]:  # a maximum needs a token, if only a masked one
         tokens, mask = F.pad(tokens, (0, 0, 0, 1)), F.pad(mask, (0, 1))
-    return Texts(tokens, mask, ids)
+    return Texts(tokens, mask, ids, has_strings)
 
 
 def check_together(texts: dict[str, Texts]) -> None:

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import current_step, get_context
 from lightning_gather._precision import accumulation_dtype, full_precision
-from lightning_gather._torch_internals import never_compiled
+from lightning_gather.losses._engine import compiled_whole
 from lightning_gather.losses._engine._graph import attach_gradients
 from lightning_gather.losses._engine._numbers import run_late_checks
 from lightning_gather.losses._maxsim._batch import GlobalTexts, LocalTexts
@@ -16,7 +16,7 @@ from lightning_gather.losses._maxsim._scoring import score_batch
 from lightning_gather.losses._temperature import TemperatureLoss
 
 
-@never_compiled
+@compiled_whole("queries", "documents", "negatives", stats=("accuracy",))
 def maxsim_loss(
     queries: Tensor,
     documents: Tensor,
@@ -77,7 +77,7 @@ def maxsim_loss(
             if step.is_stand_in:
                 texts = {name: each.without_rows() for name, each in texts.items()}
             local = LocalTexts(texts, logit_scale, bool(normalize))
-        batch = GlobalTexts(comm, call, local)
+        batch = GlobalTexts(comm, call, local, bool(normalize))
         if any(batch.counts):
             with full_precision(batch.tokens.device.type):
                 loss, gradients, stats = score_batch(batch, bool(normalize))

@@ -113,12 +113,15 @@ def replaced_ddp_steps(
     wrapper: DistributedDataParallel, prepare: Callable[..., Any]
 ) -> Iterator[None]:
     """DDP does neither. It calls its module on the args and kwargs that ``prepare`` returns."""
-    vars(wrapper).update(_pre_forward=prepare, _post_forward=lambda output: output)
+    steps = {"_pre_forward": prepare, "_post_forward": lambda output: output}
+    before = {name: vars(wrapper)[name] for name in steps if name in vars(wrapper)}
+    vars(wrapper).update(steps)
     try:
         yield
     finally:
-        for name in ("_pre_forward", "_post_forward"):
-            vars(wrapper).pop(name, None)
+        for name in steps:
+            del vars(wrapper)[name]
+        vars(wrapper).update(before)
 
 
 def ddp_progress(wrapper: DistributedDataParallel) -> object | None:

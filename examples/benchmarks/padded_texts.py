@@ -29,12 +29,10 @@ OURS, UNSORTED, PEER = "chunk_mask", "no chunk_mask", "CachedMultipleNegativesRa
 def make_losses(model, chunk_size):
     """Each takes the tokens of the queries and of the documents."""
 
-    def encode(tokens):
-        return model(tokens)["sentence_embedding"]
-
     def ours(columns, **options):
-        embed = functools.partial(chunked_forward, encode, chunk_size=chunk_size, **options)
-        return InfoNCELoss(temperature=0.05)(*map(embed, columns))
+        options |= {"chunk_size": chunk_size, "chunk_output": "sentence_embedding"}
+        embeddings = [chunked_forward(model, tokens, **options) for tokens in columns]
+        return InfoNCELoss(temperature=0.05)(*embeddings)
 
     peer = CachedMultipleNegativesRankingLoss(model, scale=20.0, mini_batch_size=chunk_size)
     return {
@@ -55,7 +53,7 @@ def count_tokens(model, loss, columns):
     counts = []
 
     def count(tokens):
-        counts.append(tokens["input_ids"].numel())
+        counts.append(tokens["input_ids"].numel() * model.training)  # not a trial of the padding
         return {"sentence_embedding": torch.ones(len(tokens["input_ids"]), 1)}
 
     model.forward = count

@@ -24,9 +24,10 @@ _reminders: weakref.WeakKeyDictionary[Any, dict[Any, Reminder]] = weakref.WeakKe
 
 
 def reminder_for(encoder: Any, modules: Sequence[nn.Module], *topic: Hashable) -> Reminder:
-    """The same one for a lambda or a partial that each step makes anew."""
+    """The same one for a lambda, a partial or a Sequential that each step makes anew."""
     while isinstance(encoder, functools.partial):
         encoder = encoder.func
     kind: Any = getattr(encoder, "__code__", type(encoder))
-    owner = modules[0] if modules else kind
-    return _reminders.setdefault(owner, {}).setdefault((kind, *topic), Reminder())
+    weighted = (x for x in modules if next(x.parameters(recurse=False), None) is not None)
+    owner = next(weighted, kind)
+    return _reminders.setdefault(owner, {}).setdefault((kind, len(modules), *topic), Reminder())

@@ -41,7 +41,7 @@ class ChunkRunner:
         parameters = (parameter for module in modules for parameter in module.parameters(False))
         self._accelerators = accelerators_in_use([*batch.tensors, *parameters])
         self._buffers, self._check = BufferCopies(), ReplayCheck(self.rounding)
-        self._may_hook = True
+        self._may_hook = self._is_first_chunk = True
 
     def run(self, chunks: Sequence[Chunk]) -> list[Any]:
         if not torch.is_grad_enabled():
@@ -121,11 +121,13 @@ class ChunkRunner:
         with _uncached_casts(), self._hooked(self._meet(save)):
             output = self._run_once(chunk, step)
         state.buffers = self._buffers.take_changed()
+        self._is_first_chunk = False
         return output
 
     def _meet(self, on_new: Callable[[nn.Module], None]) -> Listener:
         def meet(called: nn.Module, args: Sequence[Any]) -> None:
-            self.rounding.note(args[:1])
+            if self._is_first_chunk:
+                self.rounding.note(args[:1])
             if called not in self.modules:
                 for module in called.modules():
                     if module not in self.modules:

@@ -32,8 +32,8 @@ class ReplayCheck:
 
     def copy(self, output: Tensor) -> Tensor:
         """Call this inside the checkpoint, last. The copy's backward pass makes the comparison."""
-        has_values = output.layout is torch.strided and not (output.is_nested or output.is_meta)
-        if not (output.requires_grad and has_values):
+        is_plain = type(output) is Tensor and output.layout is torch.strided
+        if not (is_plain and output.requires_grad) or output.is_nested or output.is_meta:
             return output.clone()
         self._rounding.note([output])
         return _CheckedCopy.apply(output, self)
@@ -73,12 +73,12 @@ class _CheckedCopy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, check: ReplayCheck) -> Tensor:
-        copy = output.clone(memory_format=torch.contiguous_format)
-        ctx.first = copy.view(-1)[:: _stride(copy.numel(), copy.shape[-1:].numel())].clone()
+        stride = _stride(output.numel(), output.shape[-1:].numel())
+        ctx.first = output.reshape(-1)[::stride].clone()
         ctx.check = check
         ctx.save_for_backward(ctx.first)
         ctx.set_materialize_grads(False)
-        return copy
+        return output.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
@@ -88,6 +88,8 @@ class _CheckedCopy(torch.autograd.Function):
             (replayed,) = ctx.saved_tensors
         except CheckpointError as error:  # the replay made other tensors
             raise RuntimeError(_DIFFERS.format("this")) from error
+        if replayed.is_cpu and torch.equal(ctx.first, replayed):
+            return gradient, None
         return gradient.masked_fill(ctx.check.compare(ctx.first, replayed), torch.nan), None
 
 

@@ -5,12 +5,15 @@ import contextlib
 import torch
 from torch import Tensor
 
+_UNCHANGED = contextlib.nullcontext()
+
 
 def accumulation_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """The dtype of at least single precision that holds all of ``dtypes``."""
     is_double = torch.float64 in dtypes or torch.complex128 in dtypes
-    if any(dtype.is_complex for dtype in dtypes):
-        return torch.complex128 if is_double else torch.complex64
+    for dtype in dtypes:
+        if dtype.is_complex:
+            return torch.complex128 if is_double else torch.complex64
     return torch.float64 if is_double else torch.float32
 
 
@@ -18,7 +21,7 @@ def full_precision(device_type: str) -> contextlib.AbstractContextManager[object
     """Turn off autocast."""
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()
+    return _UNCHANGED
 
 
 def unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from torch._C import _distributed_c10d as c10d
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))  # the checkout, for its tests
 
+from lightning_gather._similarity import _products
 from tests import simulator
 from tests.simulator.counts import note
 from tests.simulator.memory import host_view, is_computed
@@ -46,6 +47,17 @@ def triton_launches():
 
         with mock.patch.object(InterpretedFunction, "run", _note_program):
             yield
+
+
+@contextlib.contextmanager
+def without_out_dtype():
+    """As on torch 2.6 and 2.7, whose ``mm`` cannot multiply half precision into float32."""
+    with (
+        mock.patch.object(_products, "has_wide_products", return_value=False),
+        mock.patch.object(_products, "has_wide_sums", return_value=False),
+        mock.patch.object(_products, "has_tf32", return_value=True),
+    ):
+        yield
 
 
 def trace(step):

@@ -2,6 +2,7 @@
 
 from lightning_gather._comm._autograd import graph_anchor
 from lightning_gather._comm._context import CommContext
+from lightning_gather._comm._gather import gather_tree
 from lightning_gather._comm._groups import (
     LOCAL,
     can_communicate,
@@ -18,7 +19,7 @@ from lightning_gather._comm._groups import (
 from lightning_gather._comm._handshake import short_name
 from lightning_gather._comm._offers import Offer
 from lightning_gather._comm._operators import gather_stacks
-from lightning_gather._comm._planning import check_layout_options
+from lightning_gather._comm._planning import GatherOptions, check_layout_options
 from lightning_gather._comm._step import StepState, current_step, use_step
 from lightning_gather._comm._watching import DirectCall, watch_collectives
 
@@ -26,6 +27,7 @@ __all__ = [
     "LOCAL",
     "CommContext",
     "DirectCall",
+    "GatherOptions",
     "Offer",
     "StepState",
     "can_communicate",
@@ -33,6 +35,7 @@ __all__ = [
     "count_ranks",
     "current_step",
     "gather_stacks",
+    "gather_tree",
     "get_context",
     "get_world_context",
     "graph_anchor",

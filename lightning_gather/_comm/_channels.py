@@ -1,7 +1,7 @@
 """Which process group and which device carry which data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -56,17 +56,13 @@ class Topology:
     host: Channel | None = None
     accelerator: Channel | None = None
     group: ProcessGroup | None = None  # the one by which users name these ranks
+    size: int = field(init=False, default=1)
+    # Where each call begins, whatever its data.
+    header_channel: Channel = field(init=False, default=None)  # type: ignore[arg-type]
 
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
-
-    @property
-    def header_channel(self) -> Channel:
-        """Where each call begins, whatever its data."""
-        channel = self.host or self.accelerator
-        assert channel is not None
-        return channel
+    def __post_init__(self) -> None:
+        """Not properties, which a small call would run dozens of times."""
+        vars(self).update(size=len(self.ranks), header_channel=self.host or self.accelerator)
 
     def channel_for(self, device_type: str) -> Channel:
         """Data is staged through the channel's device when it has no channel of its own."""

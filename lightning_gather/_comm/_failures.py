@@ -49,6 +49,8 @@ class communicating(peers_waiting):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._report is not None:
             self._report.__exit__()
+        if error is None:
+            return
         super().__exit__(kind, error, traceback)
         if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
             raise RuntimeError(

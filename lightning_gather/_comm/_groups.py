@@ -20,6 +20,7 @@ class _Description(NamedTuple):
     rank: int
     ranks: tuple[int, ...]
     backends: dict[str, str]  # by device type
+    native: list[str]  # the accelerators whose tensors it carries itself
 
 
 class _Default(NamedTuple):
@@ -164,12 +165,11 @@ def _new_side_group(timeout: timedelta | None, peer_sets: list[list[int]] | None
 def _connect(
     host_group: ProcessGroup, device_group: ProcessGroup, own_device: torch.device | None
 ) -> CommContext:
-    rank, ranks, backends = _describe(device_group)
+    rank, ranks, backends, native = _describe(device_group)
     host = accelerator = None
-    if backend := _describe(host_group).backends.get("cpu"):
+    of_host = backends if host_group is device_group else _describe(host_group).backends
+    if backend := of_host.get("cpu"):
         host = Channel(host_group, _CPU, rank, ranks, pairwise=backend == "gloo")
-    # gloo lists CUDA too, but only by copying through the host.
-    native = [kind for kind, backend in backends.items() if backend != backends.get("cpu")]
     if native:
         if own_device is None or own_device.type not in native or own_device.index is None:
             own_device = _current_device(native[0])
@@ -200,5 +200,7 @@ def _describe(group: ProcessGroup) -> _Description:
         entries = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
         backends = {device_type: backend for device_type, _, backend in entries}
         ranks = tuple(dist.get_process_group_ranks(group))
-        known = _descriptions[group] = _Description(group.rank(), ranks, backends)
+        # gloo lists CUDA too, but only by copying through the host.
+        native = [kind for kind, backend in backends.items() if backend != backends.get("cpu")]
+        known = _descriptions[group] = _Description(group.rank(), ranks, backends, native)
     return known

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -79,30 +79,29 @@ def _exchange_headers(
     starts = range(0, len(received), size)
     try:
         headers = [_headers.decode_header(received[at : at + size]) for at in starts]
-        if any(header.body is None for header in headers):
-            headers = _complete_bodies(comm, call, message, headers)
-        messages, payloads = zip(*map(_headers.Header.split, headers), strict=True)
+        numbers, messages, payloads, _, _ = zip(*headers, strict=True)
+        if None in messages:
+            return _complete_messages(comm, call, message, headers), payloads, numbers[0]
     except ValueError as error:
         raise GatherMismatchError(
             f"{short_name(call)}: a rank's header cannot be read: {error}. That rank is in a "
             "collective of another library, or runs another release of lightning_gather."
         ) from None
-    return messages, payloads, headers[0].sequence_number
+    return messages, payloads, numbers[0]
 
 
-def _complete_bodies(
+def _complete_messages(
     comm: Topology, call: str, message: bytes, headers: list[_headers.Header]
-) -> list[_headers.Header]:
+) -> list[Any]:
     """Fetch the messages that were too long for their headers."""
-    late: list[list[Tensor]] = [[] for _ in headers]
-    for rank, header in enumerate(headers):
-        if header.body is None:
-            body = bytearray(header.message_bytes)
-            headers[rank], late[rank] = header._replace(body=memoryview(body)), [wrap_bytes(body)]
+    bodies = {at: bytearray(x.message_bytes) for at, x in enumerate(headers) if x.message is None}
+    late = [[wrap_bytes(bodies[rank])] if rank in bodies else [] for rank in range(comm.size)]
     own = [wrap_bytes(bytearray(message))] if late[comm.rank] else []
     with communicating(comm, short_name(call)):
         exchange_blocks(comm.header_channel, own, late)
-    return headers
+    for rank, body in bodies.items():
+        headers[rank] = headers[rank].completed_by(body)
+    return [header.message for header in headers]
 
 
 def _different_calls(comm: Topology, calls: tuple[str, ...]) -> GatherMismatchError:

@@ -14,26 +14,21 @@ _FIELDS = struct.Struct(
     "<4sQQQI"
 )  # magic, sequence_number, message bytes, payload bytes, CRC of the body
 _CHECKSUM = struct.Struct("<I")
-_PREFIX_BYTES = _FIELDS.size + _CHECKSUM.size
+_PREFIX = struct.Struct(_FIELDS.format + "I")
+_PREFIX_BYTES = _PREFIX.size
+_FOREIGN = "it does not begin as a header of this release does"
 _COMPRESSED = b"\xff"  # begins no message, since it is no UTF-8
 
 
 class Header(NamedTuple):
     sequence_number: int  # numbers the sender's calls
+    message: bytes | None  # None while it has yet to arrive
+    payload: memoryview
     message_bytes: int
-    payload_bytes: int
     body_checksum: int
-    body: memoryview | None  # None while the message has yet to arrive
 
-    def split(self) -> tuple[bytes, memoryview]:
-        """The message and the payload, once they are known to be whole."""
-        body = self.body
-        if body is None or zlib.crc32(body) != self.body_checksum:
-            raise ValueError("its body is damaged")
-        message = bytes(body[: self.message_bytes])
-        if message.startswith(_COMPRESSED):
-            message = zlib.decompress(message[1:])
-        return message, body[self.message_bytes :]
+    def completed_by(self, body: bytearray) -> "Header":
+        return self._replace(message=_read_message(memoryview(body), len(body), self.body_checksum))
 
 
 def header_bytes(world_size: int) -> int:
@@ -51,7 +46,7 @@ def room_for_payload(message: bytes, size: int) -> int:
 def compress_to_fit(message: bytes, payload_bytes: int, size: int) -> bytes:
     """Where that may spare an exchange, as for a loss with many options in a large world."""
     wanted = payload_bytes if payload_bytes <= size // 4 else 0
-    if room_for_payload(message, size) >= wanted or len(message) > 2 * size:
+    if size - _PREFIX_BYTES - len(message) >= wanted or len(message) > 2 * size:
         return message
     return _COMPRESSED + zlib.compress(message, 1)
 
@@ -61,18 +56,31 @@ def encode_header(sequence_number: int, message: bytes, payload: bytes, size: in
     body = message + payload
     fields = _FIELDS.pack(_MAGIC, sequence_number, len(message), len(payload), zlib.crc32(body))
     head = fields + _CHECKSUM.pack(zlib.crc32(fields))
-    if room_for_payload(message, size) >= 0:
+    if len(message) <= size - _PREFIX_BYTES:
         head += body
-    return bytearray(head.ljust(size, b"\0"))
+    header = bytearray(size)
+    header[: len(head)] = head
+    return header
 
 
 def decode_header(header: memoryview) -> Header:
-    """Raise ``ValueError`` for damaged bytes, before any size in them is believed."""
-    if len(header) < _PREFIX_BYTES or header[:4] != _MAGIC:
-        raise ValueError("it does not begin as a header of this release does")
-    if zlib.crc32(header[: _FIELDS.size]) != _CHECKSUM.unpack_from(header, _FIELDS.size)[0]:
+    """Raise ``ValueError`` for damaged bytes, and believe no size in them before that."""
+    if len(header) < _PREFIX_BYTES:
+        raise ValueError(_FOREIGN)
+    magic, number, message_bytes, payload_bytes, of_body, of_sizes = _PREFIX.unpack_from(header)
+    if magic != _MAGIC:
+        raise ValueError(_FOREIGN)
+    if zlib.crc32(header[: _FIELDS.size]) != of_sizes:
         raise ValueError("its sizes are damaged")
-    _, sequence_number, message_bytes, payload_bytes, checksum = _FIELDS.unpack_from(header)
-    end = _PREFIX_BYTES + message_bytes + payload_bytes
-    body = header[_PREFIX_BYTES:end] if end <= len(header) else None
-    return Header(sequence_number, message_bytes, payload_bytes, checksum, body)
+    if (end := _PREFIX_BYTES + message_bytes + payload_bytes) > len(header):
+        return Header(number, None, header[:0], message_bytes, of_body)
+    body = header[_PREFIX_BYTES:end]
+    message = _read_message(body, message_bytes, of_body)
+    return Header(number, message, body[message_bytes:], message_bytes, of_body)
+
+
+def _read_message(body: memoryview, size: int, checksum: int) -> bytes:
+    if zlib.crc32(body) != checksum:
+        raise ValueError("its body is damaged")
+    message = body[:size].tobytes()
+    return zlib.decompress(message[1:]) if message[:1] == _COMPRESSED else message

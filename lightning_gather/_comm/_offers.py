@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gather._comm._channels import Topology
 from lightning_gather._comm._gather import fetch
-from lightning_gather._comm._handshake import exchange_metadata, short_name
+from lightning_gather._comm._handshake import Handshake, exchange_metadata, short_name
 from lightning_gather._comm._planning import CACHED_METADATA_BYTES, GatherOptions, Planned
 from lightning_gather._tree import (
     Branch,
@@ -55,7 +55,8 @@ class Offer:
         whole, payloads = self._layout.whole, self._handshake.payloads
         if whole.spans is not None and whole.nbytes == sum(map(len, payloads)):
             return assemble_flat(whole, payloads)
-        handshake = self._handshake._replace(payloads=[memoryview(b"")] * len(payloads))
+        # Those of some ranks may have ridden, but with all names.
+        handshake = Handshake(self._handshake.metadata, [memoryview(b"")] * len(payloads), 0)
         planned = Planned(self._layout.plan(names), self._blocks, handshake, None, False)
         return fetch(self._comm, self._call, planned, _OPTIONS)
 

@@ -91,7 +91,7 @@ def _exchange_in_one_call(
 ) -> None:
     peers = [peer for peer in range(len(sinks)) if peer != channel.rank]
     theirs = [sink for peer in peers for sink in sinks[peer]]
-    expected, sent = list(sizes), [len(own)] * len(sizes)
+    expected, sent = list(sizes), [own.numel()] * len(sizes)
     expected[channel.rank] = sent[channel.rank] = 0
     is_direct = is_flat(theirs)
     received = theirs[0] if is_direct else own.new_empty(sum(expected))

@@ -13,11 +13,14 @@ from lightning_gather._comm._handshake import Handshake, exchange_metadata, shor
 from lightning_gather._errors import GatherMismatchError, contrast
 from lightning_gather._tree import (
     JoinOptions,
+    Leaf,
     Naming,
     Output,
     Plan,
+    Schema,
     decode_schema,
     encode_schema,
+    is_dense,
     make_plan,
     pack,
 )
@@ -64,22 +67,14 @@ def plan_call(
     records_grad = options.differentiable and torch.is_grad_enabled()
     try:
         _check_options(comm, options)
-        schema, blocks = pack(data, options.root, options.allow_pickle, records_grad)
-        metadata = _SETTINGS.pack(records_grad, options.chunk_bytes or 0) + encode_schema(schema)
+        schema, blocks, riding = _describe(data, options.root, options.allow_pickle, records_grad)
     except Exception as error:
         exchange_metadata(comm, call, failure=error)
         raise
-    # Not a device's leaves, for which the host would have to wait.
-    riding = [
-        block
-        for leaf, block in zip(schema.leaves, blocks, strict=True)
-        if sends_data and leaf.device == "cpu" and leaf.has_elements
-    ]
-    handshake = exchange_metadata(comm, call, metadata, riding)
-    layout = JoinOptions(
-        options.dim, options.concat, options.pad_value, elementwise, options.mix_devices
-    )
-    naming = Naming(short_name(call), options.root, "rank", comm.ranks, options.shape_hint)
+    metadata = _SETTINGS.pack(records_grad, options.chunk_bytes or 0) + schema
+    handshake = exchange_metadata(comm, call, metadata, riding if sends_data else ())
+    layout = options.dim, options.concat, options.pad_value, elementwise, options.mix_devices
+    naming = short_name(call), options.root, "rank", comm.ranks, options.shape_hint
     is_small = sum(map(len, handshake.metadata)) <= CACHED_METADATA_BYTES
     read = _read_metadata_cached if is_small else _read_metadata
     plan, chunk_bytes = read(handshake.metadata, layout, naming)
@@ -106,6 +101,25 @@ def check_layout_options(dim: int, chunk_bytes: int | None) -> None:
         raise ValueError(f"chunk_bytes must be a positive int or None, but got {chunk_bytes!r}.")
 
 
+def _describe(
+    data: Any, root: str, allow_pickle: bool, records_grad: bool
+) -> tuple[bytes, list[Tensor], list[Tensor]]:
+    """The schema, the blocks, and those that may ride: the host would wait for a device's."""
+    if type(data) is Tensor and data.is_cpu and is_dense(data):  # Python decides a small gather
+        schema = _describe_cpu_tensor(data.dtype, data.shape, records_grad and data.requires_grad)
+        return schema, [data], [data] if data.numel() else []
+    described, blocks = pack(data, root, allow_pickle, records_grad)
+    leaves = zip(described.leaves, blocks, strict=True)
+    riding = [block for leaf, block in leaves if leaf.device == "cpu" and leaf.has_elements]
+    return encode_schema(described), blocks, riding
+
+
+@functools.lru_cache(maxsize=64)
+def _describe_cpu_tensor(dtype: torch.dtype, shape: torch.Size, requires_grad: bool) -> bytes:
+    leaf = Leaf("tensor", str(dtype).removeprefix("torch."), tuple(shape), "cpu", requires_grad)
+    return encode_schema(Schema(0, [leaf]))
+
+
 def _check_options(comm: Topology, options: GatherOptions) -> None:
     check_layout_options(options.dim, options.chunk_bytes)
     if options.dst is not None and options.dst not in comm.ranks:
@@ -121,8 +135,10 @@ def _check_options(comm: Topology, options: GatherOptions) -> None:
 
 
 def _read_metadata(
-    by_rank: tuple[bytes, ...], layout: JoinOptions, naming: Naming
+    by_rank: tuple[bytes, ...], options: tuple[Any, ...], words: tuple[Any, ...]
 ) -> tuple[Plan, int | None]:
+    """It takes plain tuples, which are quicker to make where the cache answers."""
+    layout, naming = JoinOptions(*options), Naming(*words)
     # In a large world most ranks say the same.
     schemas = {text: decode_schema(text[_SETTINGS.size :]) for text in set(by_rank)}
     plan = make_plan([schemas[text] for text in by_rank], layout, naming)

@@ -20,18 +20,22 @@ TORCH_VECTORS: VectorKernels = _torch_vectors
 _Kind = TileKind | VectorKind | MaxSimKind
 
 _WIDEST_TOKEN = 256  # whose blocks fit in the shared memory of one Triton instance
+_IMPLS = get_args(Impl)
 _WIDEST_ROW = 2**14  # that the registers of one Triton instance hold
 _passed: set[tuple[_Kind, torch.device]] = set()
 _failed: set[torch.device] = set()
 
 
 def check_impl(impl: Any) -> None:
-    if impl not in get_args(Impl):
-        raise ValueError(f"impl must be one of {get_args(Impl)}, but got {impl!r}.")
+    if impl not in _IMPLS:
+        raise ValueError(f"impl must be one of {_IMPLS}, but got {impl!r}.")
 
 
 def choose_tile_kernels(impl: Impl, matrix: ScoreMatrix) -> TileKernels:
-    if _takes_triton(impl, TileKind.of(matrix), matrix.logits.rows.values.device):
+    device = matrix.logits.rows.values.device
+    if (impl == "triton" or has_triton(device)) and _takes_triton(
+        impl, TileKind.of(matrix), device
+    ):
         return _triton().TritonKernels(matrix)
     return TorchKernels(matrix)
 
@@ -40,6 +44,8 @@ def choose_vector_kernels(
     impl: Impl, given: Tensor, dtype: torch.dtype, normalize: bool
 ) -> VectorKernels:
     """For ``(n, d)`` embeddings that become an operand of ``dtype``. Raises if ``impl`` cannot."""
+    if impl != "triton" and not has_triton(given.device):
+        return TORCH_VECTORS
     kind = VectorKind(dtype, given.dtype, given.shape[1], normalize)
     if impl == "triton":
         if importlib.util.find_spec("triton") is None:

@@ -1,7 +1,7 @@
 """The order of the tiles, their memory and their matrix products, for any kind of kernels."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,12 +18,8 @@ class _Place(NamedTuple):
     kernels: TileKernels
     rows: slice
     columns: slice
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """In memory: the products and any reference, with padded rows."""
-        layers = 1 if self.kernels.matrix.reference is None else 2
-        return layers, _length(self.rows), _round_up(_length(self.columns), self.kernels.alignment)
+    stride: int  # of its rows in memory, which are padded
+    size: int  # in memory: the products, and any reference after them
 
 
 class TileLoop:
@@ -38,16 +34,15 @@ class TileLoop:
         self._kernels, self._rows, self._defers = kernels, rows, defer_rows
         self._kept: dict[int, Tile] = {}
         self._deferred: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._strip: tuple[slice | None, list[_Place]] = None, []
         self._store: Tensor | None = None
         self._scratch: Tensor | None = None
-        matrices = [each.matrix for each in kernels]
-        self._is_one_strip = not kernels or any(each.by_column is not None for each in matrices)
-        self._has_second_pass = any(
-            each.kind != "softmax"
-            or each.row_gradient is not None
-            or each.column_gradient is not None
-            for each in matrices
-        )
+        self._is_one_strip, self._has_second_pass = not kernels, False
+        for each in kernels:
+            matrix = each.matrix
+            self._is_one_strip |= matrix.by_column is not None
+            has_gradient = matrix.row_gradient is not None or matrix.column_gradient is not None
+            self._has_second_pass |= has_gradient or matrix.kind != "softmax"
         if kernels:
             self._plan_tiles()
 
@@ -58,23 +53,23 @@ class TileLoop:
 
     def add_sums(self, strip: slice) -> None:
         """Its tiles are kept for the second pass, as far as there is room."""
-        places = list(self._places(strip))
+        places = self._places(strip)
         if places and self._store is None:  # the first strip is the tallest
-            self._store = self._new(min(self._room, sum(math.prod(x.shape) for x in places)))
+            self._store = self._new(min(self._room, sum([x.size for x in places])))
         used = 0
         for index, place in enumerate(places):
             assert self._store is not None
-            if used + math.prod(place.shape) <= len(self._store):
-                tile = self._multiply(place, self._store[used:])
-                self._kept[index] = tile._replace(is_kept=True)
-                used += math.prod(place.shape)
+            if used + place.size <= self._store.shape[0]:
+                tile = self._multiply(place, self._store, used)
+                self._kept[index] = Tile(*tile[:-1], is_kept=True)
+                used += place.size
             else:
                 tile = self._multiply(place, self._scratch_for(place))
             place.kernels.add_sums(tile)
 
     def add_gradients(self, strip: slice) -> Tensor | None:
         """Add the weighted vectors to the gradients. Returns the sums of ``weights``, if any."""
-        places = list(self._places(strip)) if self._has_second_pass else []
+        places = self._places(strip) if self._has_second_pass else []
         defers, totals = self._defers and strip.stop == self._rows, []
         for index, place in enumerate(places):
             tile = self._kept.pop(index, None) or self._multiply(place, self._scratch_for(place))
@@ -104,32 +99,42 @@ class TileLoop:
         itemsize = self._kernels[0].matrix.logits.rows.dtype.itemsize
         self._room = kept_bytes // itemsize if self._has_second_pass else 0
         self._height = min(side, self._rows)
-        every_column = [slice(0, len(each.matrix.logits.columns.values)) for each in self._kernels]
-        one_row = map(_Place, self._kernels, [slice(0, 1)] * len(every_column), every_column)
-        fitting = self._room // sum(math.prod(place.shape) for place in one_row)
-        if not self._is_one_strip and side // 8 <= fitting < self._height:
-            self._height = max(1, fitting)  # so that a strip is kept whole
-        self._column_spans = [_spans(each, side * side // self._height) for each in every_column]
+        widths = [each.matrix.logits.columns.values.shape[0] for each in self._kernels]
+        if not self._is_one_strip:
+            places = zip(self._kernels, widths, strict=True)
+            one_row = [_place(each, slice(0, 1), slice(0, width)).size for each, width in places]
+            if side // 8 <= (fitting := self._room // sum(one_row)) < self._height:
+                self._height = max(1, fitting)  # so that a strip is kept whole
+        self._column_spans = [_spans(slice(0, x), side * side // self._height) for x in widths]
 
-    def _places(self, strip: slice) -> Iterator[_Place]:
-        for index, kernels in enumerate(self._kernels):
-            for rows in _spans(strip, self._height):
-                for columns in self._column_spans[index]:
-                    yield _Place(kernels, rows, columns)
+    def _places(self, strip: slice) -> list[_Place]:
+        """Once for both passes."""
+        if self._kernels and self._strip[0] != strip:
+            self._strip = (
+                strip,
+                [
+                    _place(kernels, rows, columns)
+                    for kernels, column_spans in zip(self._kernels, self._column_spans, strict=True)
+                    for rows in _spans(strip, self._height)
+                    for columns in column_spans
+                ],
+            )
+        return self._strip[1]
 
-    def _multiply(self, place: _Place, memory: Tensor) -> Tile:
-        (kernels, rows, columns), (count, height, stride) = place, place.shape
-        starts = (memory.storage_offset() + layer * height * stride for layer in range(count))
-        layers = [memory.as_strided((height, _length(columns)), (stride, 1), at) for at in starts]
-        for out, logits in zip(layers, (kernels.matrix.logits, kernels.matrix.reference)):  # noqa: B905
-            assert logits is not None
+    def _multiply(self, place: _Place, memory: Tensor, start: int = 0) -> Tile:
+        kernels, rows, columns, stride, _ = place
+        shape = rows.stop - rows.start, columns.stop - columns.start
+        layers: list[Tensor] = []
+        for logits in filter(None, (kernels.matrix.logits, kernels.matrix.reference)):
+            out = memory.as_strided(shape, (stride, 1), start + len(layers) * shape[0] * stride)
             left, right = logits.rows.values[rows], logits.columns.values[columns].T
             write_product(out, left, right, kernels.product_scale(logits))
+            layers.append(out)
         return Tile(rows, columns, layers[0], layers[1] if len(layers) > 1 else None)
 
     def _scratch_for(self, place: _Place) -> Tensor:
-        if self._scratch is None or len(self._scratch) < math.prod(place.shape):
-            self._scratch = self._new(math.prod(place.shape))
+        if self._scratch is None or self._scratch.shape[0] < place.size:
+            self._scratch = self._new(place.size)
         return self._scratch
 
     def _new(self, size: int) -> Tensor:
@@ -141,8 +146,10 @@ def _add_weighted(gradient: Tensor, weights: Tensor, values: Tensor) -> None:
     add_product(gradient, weights, values, 1 if weights.dtype == gradient.dtype else 1 / HALF_GAIN)
 
 
-def _length(span: slice) -> int:
-    return span.stop - span.start
+def _place(kernels: TileKernels, rows: slice, columns: slice) -> _Place:
+    stride = _round_up(columns.stop - columns.start, kernels.alignment)
+    layers = 1 if kernels.matrix.reference is None else 2
+    return _Place(kernels, rows, columns, stride, layers * (rows.stop - rows.start) * stride)
 
 
 def _round_up(number: int, unit: int) -> int:
@@ -151,7 +158,7 @@ def _round_up(number: int, unit: int) -> int:
 
 def _spans(whole: slice, most: int) -> list[slice]:
     """Nearly even spans, since a sliver at the end would make a slow product."""
-    length = _length(whole)
+    length = whole.stop - whole.start
     if length <= most:
         return [whole] if length else []
     unit = _START_ALIGNMENT if most >= _START_ALIGNMENT else 1

@@ -107,13 +107,13 @@ class TorchKernels:
     def _softmax(self, tile: Tile) -> None:
         weights, sides = tile.products, self._sides(tile)
         has_target = self._has_target(tile) if self._has_targets else None
-        by_row, *by_column = (softmax.log_sum_exp.unsqueeze(dim) for softmax, dim in sides)
+        by_row, *by_column = [softmax.log_sum_exp.unsqueeze(dim) for softmax, dim in sides]
         if self._shift is not None:
             if self._keeps_logits or not tile.is_kept:
                 self._powers(weights, weights)
-            inverse = (self._shift - by_row).exp2_()
+            inverse = torch.rsub(by_row, self._shift).exp2_()
             if by_column:
-                of_columns = (self._shift - by_column[0]).exp2_()
+                of_columns = torch.rsub(by_column[0], self._shift).exp2_()
                 inverse = torch.add(inverse, of_columns, out=self._spare(tile))
             weights.mul_(inverse)
         elif by_column:
@@ -168,14 +168,17 @@ class TorchKernels:
 
     def _sides(self, tile: Tile) -> list[tuple[Softmax, int]]:
         """The tile's part of each softmax, and the dimension that it sums over."""
-        sides = (self.matrix.by_row, tile.rows, 1), (self.matrix.by_column, tile.columns, 0)
-        return [(self._select(softmax, span, dim), dim) for softmax, span, dim in sides if softmax]
-
-    def _select(self, softmax: Softmax, span: slice, dim: int) -> Softmax:
-        """Once for all tiles of a span: on a CPU, making views takes a few percent of a tile."""
-        if (key := (dim, span.start, span.stop)) not in self._selected:
-            self._selected[key] = softmax.select(span)
-        return self._selected[key]
+        sides = []
+        for softmax, span, dim in (
+            (self.matrix.by_row, tile.rows, 1),
+            (self.matrix.by_column, tile.columns, 0),
+        ):
+            if softmax:
+                # Once for all tiles of a span: on a CPU, views take a few percent of a tile.
+                if (key := (dim, span.start, span.stop)) not in self._selected:
+                    self._selected[key] = softmax.select(span)
+                sides.append((self._selected[key], dim))
+        return sides
 
     def _masked_logits(self, tile: Tile) -> Tensor:
         logits, mask = _apply_scale(tile, self.matrix.logits), self.matrix.mask
@@ -210,7 +213,7 @@ class TorchKernels:
     def _spare(self, tile: Tile, number: int = 0) -> Tensor:
         """Memory in the shape of the tile, the same from call to call."""
         like = tile.products
-        if number not in self._spares or len(self._spares[number]) < like.numel():
+        if number not in self._spares or self._spares[number].numel() < like.numel():
             self._spares[number] = like.new_empty(like.numel())
         return self._spares[number][: like.numel()].view(like.shape)
 

@@ -57,7 +57,7 @@ def pull_back(
     # Only the part across a vector changes its direction.
     along = pair_products(Operand(gradient, operand.factors), operand)
     gradient.addcmul_(along[:, None], operand.values, value=-1)
-    return gradient.mul_((factor / divisors)[:, None])
+    return gradient.mul_(torch.div(factor, divisors).unsqueeze(1))
 
 
 def add_positives(

@@ -27,6 +27,7 @@ from lightning_gather._tree._leaves import (
     check_dense,
     decode_text,
     describe_single,
+    is_dense,
     is_plain_array,
 )
 from lightning_gather._tree._nodes import (
@@ -86,6 +87,7 @@ __all__ = [
     "fuse",
     "holds_tensors",
     "in_chunks",
+    "is_dense",
     "is_flat",
     "is_plain_array",
     "make_plan",

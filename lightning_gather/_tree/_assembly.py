@@ -114,7 +114,7 @@ def _sinks_in(whole: Tensor, output: Output) -> Sequence[Tensor]:
     stripes = math.prod(output.leaf.shape[: output.dim or 0])
     if len(sizes) == 1:
         return [flat]
-    if stripes == 1 or not len(flat):
+    if stripes == 1 or not flat.numel():
         return flat.split_with_sizes(sizes)
     return flat.view(stripes, -1).split_with_sizes([size // stripes for size in sizes], 1)
 

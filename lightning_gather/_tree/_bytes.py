@@ -6,12 +6,15 @@ result with as many bytes, and is flat unless the result is padded or joined alo
 
 import ctypes
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 ALIGNMENT = 16  # the widest element
+_NBYTES = operator.attrgetter("nbytes")
+_CPU = torch.device("cpu")
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -31,9 +34,10 @@ def read_bytes(tensor: Tensor) -> bytes:
 
 def tensor_from_bytes(raw: bytes, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A CPU tensor that owns its memory, which one from ``torch.frombuffer`` does not."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    assert len(raw) == (tensor.nbytes if tensor.data_ptr() else 0)  # a fake tensor has no memory
-    ctypes.memmove(tensor.data_ptr(), raw, len(raw))
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    address = tensor.data_ptr()
+    assert len(raw) == (tensor.nbytes if address else 0)  # a fake tensor has no memory
+    ctypes.memmove(address, raw, len(raw))
     return tensor
 
 
@@ -45,14 +49,14 @@ def fuse(sources: Sequence[Tensor], device: torch.device) -> Tensor:
     """The bytes of ``sources`` end to end. They are on ``device``."""
     if not sources:
         return torch.empty(0, dtype=torch.uint8, device=device)
-    pieces = [as_bytes(each) for each in sources]
+    pieces = list(map(as_bytes, sources))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def unfuse(fused: Tensor, sinks: Sequence[Tensor]) -> None:
     """Deal the bytes of ``fused`` to ``sinks``."""
     sizes = [sink.nbytes for sink in sinks]
-    if sinks and all(sink.ndim == 1 and sink.is_cpu == fused.is_cpu for sink in sinks):
+    if {(sink.ndim, sink.is_cpu) for sink in sinks} == {(1, fused.is_cpu)}:
         torch.split_with_sizes_copy(fused, sizes, out=list(sinks))  # one kernel on a GPU
         return
     for sink, piece in zip(sinks, fused.split_with_sizes(sizes), strict=True):
@@ -87,7 +91,7 @@ def as_one(tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def count_bytes(tensors: Sequence[Tensor]) -> int:
-    return sum([tensor.nbytes for tensor in tensors])
+    return sum(map(_NBYTES, tensors))
 
 
 def in_chunks(

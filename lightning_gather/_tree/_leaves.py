@@ -120,8 +120,12 @@ def describe_single(value: Any) -> Leaf:
     return Leaf("object", "", ())
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def check_dense(tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not is_dense(tensor):
         raise ValueError("it is sparse, nested or quantized; make it a dense tensor first")
     if tensor.is_meta:
         raise ValueError("it is on the meta device and holds no data")

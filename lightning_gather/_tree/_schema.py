@@ -1,6 +1,5 @@
 """Nested data to a schema and a flat list of blocks. Nothing here communicates."""
 
-import functools
 import json
 from typing import Any, NamedTuple, TypeAlias
 
@@ -49,14 +48,7 @@ def check_count(visited: int, data: Any, root: str) -> None:
 
 
 def encode_schema(schema: Schema) -> bytes:
-    if schema.tree == 0:
-        return _encode_one_leaf(schema.leaves[0])
     return _to_json((_encode_node(schema.tree), schema.leaves)).encode()
-
-
-@functools.lru_cache(maxsize=64)
-def _encode_one_leaf(leaf: Leaf) -> bytes:
-    return _to_json((0, [leaf])).encode()
 
 
 def decode_schema(encoded: bytes) -> Schema:

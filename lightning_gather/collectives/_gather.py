@@ -5,7 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import check_layout_options, current_step, get_context
+from lightning_gather._comm import (
+    GatherOptions,
+    check_layout_options,
+    current_step,
+    gather_tree,
+    get_context,
+)
 from lightning_gather._torch_internals import never_compiled
 from lightning_gather.collectives._equal_sizes import gather_equal_sizes
 from lightning_gather.collectives._stand_ins import graph_links, without_rows
@@ -132,18 +138,19 @@ def _gather(
         with comm.preparing(call):
             check_layout_options(dim, chunk_bytes)
             data, unused = without_rows(data, root, dim, concat), graph_links(data, root)
-    options: dict[str, Any] = {
-        "dim": dim,
-        "concat": concat,
-        "chunk_bytes": chunk_bytes,
-        "allow_pickle": allow_pickle,
-        "pad_value": pad_value,
-        "root": root,
-        "shape_hint": _SHAPE_HINT,
-    }
-    if dst is not None:
-        return comm.gather(call, data, dst=dst, **options)
-    return comm.all_gather(call, data, differentiable=True, unused=unused, **options)
+    options = GatherOptions(
+        dim,
+        concat,
+        dst,
+        chunk_bytes,
+        pad_value,
+        allow_pickle,
+        dst is None,
+        root,
+        _SHAPE_HINT,
+        unused,
+    )
+    return gather_tree(comm, call, data, options)
 
 
 def _describe(

@@ -81,9 +81,7 @@ def clip_loss(
 
     def describe() -> LossInputs:
         check_smoothing(label_smoothing)
-        inputs = _two_towers(a, b, ids, normalize, logit_scale=logit_scale)
-        by_row = {"weights": numbers_by_row("weights", weights, a, "a")}
-        return inputs._replace(per_row={**inputs.per_row, **by_row})
+        return _two_towers(a, b, ids, weights, normalize, logit_scale=logit_scale)
 
     def score(batch: GlobalBatch) -> Outcome:
         block = Block("a", "b", batch.pair_mask("ids"), column_softmax=1)
@@ -123,7 +121,9 @@ def siglip_loss(
     """
 
     def describe() -> LossInputs:
-        return _two_towers(a, b, ids, normalize, logit_scale=logit_scale, logit_bias=logit_bias)
+        return _two_towers(
+            a, b, ids, None, normalize, logit_scale=logit_scale, logit_bias=logit_bias
+        )
 
     def score(batch: GlobalBatch) -> Outcome:
         return paired_sigmoid(batch, [Block("a", "b", batch.pair_mask("ids"))])
@@ -222,8 +222,11 @@ def supcon_loss(
     return evaluate("supcon_loss", describe, score, impl, group, normalize=bool(normalize))
 
 
-def _two_towers(a: Any, b: Any, ids: Any, normalize: bool, **numbers: Tensor | float) -> LossInputs:
+def _two_towers(
+    a: Any, b: Any, ids: Any, weights: Any, normalize: bool, **numbers: Tensor | float
+) -> LossInputs:
     rows, columns = checked_pairs(a=a, b=b)
     sources = {"a": Source(rows), "b": Source(columns, is_gathered=True)}
     per_row = {"ids": ids_by_row("ids", ids, a, "a")}
+    per_row["weights"] = numbers_by_row("weights", weights, a, "a")
     return LossInputs(sources, numbers, normalize, (("a", "b"),), per_row)

@@ -36,8 +36,9 @@ def checked_vectors(name: str, given: Any, *, grouped: bool = False) -> Tensor:
 
 def checked_pairs(**sides: Any) -> tuple[Tensor, Tensor]:
     """Two matrices whose rows match one to one."""
-    first, second = (checked_vectors(name, given) for name, given in sides.items())
-    if len(first) or len(second):
+    first, second = map(checked_vectors, sides, sides.values())
+    is_alike = first.shape == second.shape and first.device == second.device
+    if not is_alike and (len(first) or len(second)):
         names = " and ".join(sides)
         _check_equal(f"{names} must have one shape", tuple(first.shape), tuple(second.shape))
         _check_equal(f"{names} must be on one device", first.device, second.device)

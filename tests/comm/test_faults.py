@@ -71,8 +71,8 @@ def damage(header, used, generator):
 
 def read(header):
     decoded = _headers.decode_header(memoryview(header))
-    assert decoded.body is not None, "the rank would allocate for a message that never comes"
-    return decoded.split()
+    assert decoded.message is not None, "the rank would allocate for a message that never comes"
+    return decoded.message, decoded.payload
 
 
 def test_the_decoder_refuses_every_damaged_header():

@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gather import losses
-from lightning_gather._similarity import _torch_kernels
+from lightning_gather._similarity import _products, _torch_kernels
 from tests.checks import assert_close
 from tests.losses.cases import (
     LOSSES,
@@ -98,6 +99,30 @@ def test_half_precision_products_keep_float32_logits(loss, dtype):
             actual = in_one_process(case)
         assert products.used > 2
         check_half(actual, in_one_process(case.to(torch.float64)), dtype)
+
+
+class Tf32Products(TorchDispatchMode):
+    """Checks that each float32 product may run in TF32, which would round none of its operands."""
+
+    used = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("mm.out", "addmm_.default"):
+            assert torch.backends.cuda.matmul.allow_tf32
+            assert all((x.view(torch.int32) & 0x1FFF == 0).all() for x in args[-2:])
+            self.used += 1
+        return function(*args, **(kwargs or {}))
+
+
+@every_half
+def test_without_out_dtype_tf32_multiplies_half_precision_exactly(monkeypatch, dtype):
+    case = Case("clip_loss", arguments_for("clip_loss", 64, 16, scale=100.0)).to(dtype)
+    monkeypatch.setattr(_products, "has_tf32", lambda device: True)
+    with Tf32Products() as products:
+        actual = in_one_process(case)
+    assert products.used == 3
+    assert torch.get_float32_matmul_precision() == "highest"
+    check_half(actual, in_one_process(case.to(torch.float64)), dtype)
 
 
 @needs_out_dtype

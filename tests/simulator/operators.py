@@ -123,6 +123,12 @@ def _note_launch(name, given, result):
     matrices = [*filter(is_sim, read), result][-3:] if name in rules.PRODUCTS else []
     if nbytes:
         operands = tuple((each.dtype, tuple(each.shape), each.stride()) for each in matrices)
+        if (
+            matrices
+            and matrices[0].dtype == torch.float32
+            and torch.backends.cuda.matmul.allow_tf32
+        ):
+            name += " in TF32"
         note("launch", name, nbytes, operands=operands)
 
 

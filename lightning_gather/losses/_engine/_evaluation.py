@@ -31,7 +31,7 @@ def evaluate(
     An exception in ``describe`` is raised on every rank, and so is a difference in ``agreed``.
     ``score`` gets a batch that has rows.
     """
-    call = f"{name}({', '.join(f'{key}={value}' for key, value in agreed.items())})"
+    call = f"{name}({', '.join(map('{}={}'.format, agreed, agreed.values()))})"
     comm, step = get_context(group), current_step()
     with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
         with comm.preparing(call):

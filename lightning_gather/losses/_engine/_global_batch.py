@@ -14,11 +14,11 @@ from lightning_gather._precision import accumulation_dtype
 from lightning_gather._similarity import TORCH_VECTORS, Logits, Mask, Operand
 from lightning_gather._tree import Leaf
 from lightning_gather.losses._engine._local_batch import (
+    FACTORS,
     NUMBERS,
+    POSITIVES,
     WITNESSES,
     LocalBatch,
-    factors_of,
-    positives_of,
 )
 from lightning_gather.losses._engine._numbers import (
     SCALES,
@@ -66,7 +66,7 @@ class GlobalBatch:
         first = sources[self.anchors].vectors if first is None else first
         # An empty tensor with the dtype and the device of the logits.
         self.like: Tensor = first.new_empty(0, dtype=accumulation_dtype(first.dtype))
-        self.positives = self._all.get(positives_of(self.anchors), self.like)  # of all rows
+        self.positives = self._all.get(self.anchors + POSITIVES, self.like)  # of all rows
         self.kernels = local.kernels.get(self.anchors, TORCH_VECTORS)
 
         self.numbers: dict[str, Tensor | float] = {}
@@ -131,7 +131,7 @@ class GlobalBatch:
 
     def own_positives(self, name: str) -> Tensor:
         """The products of the ``own`` pairs whose first source is ``name``."""
-        return self._own.get(positives_of(name), self.like)
+        return self._own.get(name + POSITIVES, self.like)
 
     def rows(self, name: str) -> Operand:
         return self._operand(self._own, name)
@@ -180,7 +180,7 @@ class GlobalBatch:
     def _operand(self, tensors: Mapping[str, Tensor], name: str) -> Operand:
         if name not in tensors:
             return self._no_vectors
-        return Operand(tensors[name], tensors.get(factors_of(name)))
+        return Operand(tensors[name], tensors.get(name + FACTORS))
 
     def _gather(self, offer: Offer) -> None:
         inputs = self.local.inputs
@@ -190,8 +190,8 @@ class GlobalBatch:
             self.scorers, self.own = LOCAL, slice(0, self.size)
             return
         columns = [name for name, source in inputs.sources.items() if source.is_gathered]
-        others = positives_of(self.anchors), *inputs.per_row, NUMBERS, WITNESSES
-        self._all = offer.gather((*columns, *map(factors_of, columns), *others))
+        others = self.anchors + POSITIVES, *inputs.per_row, NUMBERS, WITNESSES
+        self._all = offer.gather((*columns, *[name + FACTORS for name in columns], *others))
 
     def _is_small(self, formats: Mapping[str, Leaf]) -> bool:
         """Not with an empty rank, which may lack what is shared, and has chosen no kernels."""
@@ -238,7 +238,7 @@ class GlobalBatch:
             if (leaf := formats.get(name)) is None:
                 continue
             first_name, first = firsts.setdefault(source.is_frozen, (name, leaf))
-            if first is not leaf and _format(first) != _format(leaf):
+            if first.shape[1] != leaf.shape[1] or (first.dtype, first.device) != (leaf.dtype, leaf.device):
                 raise GatherMismatchError(
                     f"{self.name}: {first_name} have {_format(first)}, but {name} have "
                     f"{_format(leaf)}."

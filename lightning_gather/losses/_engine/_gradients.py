@@ -36,10 +36,10 @@ class Gradients:
         )
         columns, every_row, filled = {}, {}, []
         for block in blocks:
-            self._is_symmetric |= block.is_symmetric
+            self._is_symmetric |= (is_symmetric := block.is_symmetric)
             others = batch.columns(block.columns)
             if (
-                not block.is_symmetric
+                not is_symmetric
                 and any(needs.get(block.columns, ()))
                 and others.values.shape[0]
             ):
@@ -57,8 +57,8 @@ class Gradients:
         self._rows = dict(zip(wanted, zeros, strict=False))
         self._columns = dict(zip(columns, zeros[len(wanted) :], strict=True))
 
-        self._overlaps = batch.scorers.size > 1 and not batch.like.is_cpu
-        self._overlaps &= count_bytes(zeros[len(wanted) :]) > _OVERLAP_BYTES
+        may_overlap = batch.scorers.size > 1 and not batch.like.is_cpu
+        self._overlaps = may_overlap and count_bytes(zeros[len(wanted) :]) > _OVERLAP_BYTES
         matrices = [
             score(block)._replace(
                 row_gradient=self._rows.get(block.rows),

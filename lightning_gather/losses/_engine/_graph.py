@@ -34,15 +34,14 @@ def attach_gradients(
     """
     if not torch.is_grad_enabled():
         return loss
-    needed = {
-        name: given for name, given in {**vectors, **numbers}.items() if needs_gradient(given)
-    }
-    known = [
-        gradients[name].expand(given.shape) if given.numel() else given.detach()
-        for name, given in needed.items()
-    ]
-    results = _Results(loss, known, {name: name in vectors for name in needed}, step)
-    return _KnownGradients.apply(results, graph_anchor(), *needed.values())[0]
+    results, needed = _Results(loss, [], {}, step), []
+    for name, given in {**vectors, **numbers}.items():
+        if isinstance(given, Tensor) and given.requires_grad:
+            known = gradients[name].expand(given.shape) if given.numel() else given.detach()
+            results.gradients.append(known)
+            results.is_local[name] = name in vectors
+            needed.append(given)
+    return _KnownGradients.apply(results, graph_anchor(), *needed)[0]
 
 
 def known_gradients(loss: Tensor) -> dict[str, Tensor]:

@@ -24,6 +24,8 @@ from lightning_gather.losses._engine._graph import needs_gradient
 from lightning_gather.losses._engine._numbers import check_scales, largest_scale
 from lightning_gather.losses._inputs import check_number
 
+# After a source's name, these name its operand's factors and the products of its pairs.
+FACTORS, POSITIVES = ".factors", ".positives"
 # What an accelerator adds to the gather: its numbers, and those with all else that must be finite.
 NUMBERS, WITNESSES = "numbers", "witnesses"
 _MOST_WITNESSES = 2**12  # to send more would cost more than the launch that reduces them
@@ -114,12 +116,12 @@ class LocalBatch:
             if sources[name].is_shared == shared:
                 found[name] = values
                 if factors is not None:
-                    found[factors_of(name)] = factors
+                    found[name + FACTORS] = factors
         for name, values in self.per_row.items():
             if sources[self.inputs.per_row[name].source].is_shared == shared:
                 found[name] = values
         for name, products in () if shared else self.positives.items():
-            found[positives_of(name)] = products
+            found[name + POSITIVES] = products
         return found
 
     def _prepare(self, given: dict[str, Tensor]) -> torch.dtype:
@@ -180,14 +182,6 @@ class LocalBatch:
             witnesses = [torch.linalg.vector_norm(torch.cat(witnesses), math.inf, keepdim=True)]
         joined = torch.cat(numbers + witnesses)
         self.on_device = {NUMBERS: joined[None, : len(numbers)], WITNESSES: joined}
-
-
-def factors_of(source: str) -> str:
-    return f"{source}.factors"
-
-
-def positives_of(source: str) -> str:
-    return f"{source}.positives"
 
 
 def swap_neighbours(rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Time InfoNCE with a false-negative mask, and distillation, beside dense losses.
+"""Time InfoNCE with a false-negative mask or with logQ, and distillation, beside dense losses.
 
 python examples/benchmarks/recipes.py [--size 4096x128] [--memory-size 32768x64]
 """
@@ -9,7 +9,7 @@ import harness
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from dense_losses import local_masked_loss
+from dense_losses import all_rows, local_masked_loss
 
 from lightning_gather.losses import distillation_loss, info_nce_loss
 
@@ -37,6 +37,27 @@ def masked_info_nce(rows, width):
     )
 
 
+def two_towers(rows, width):
+    """The third loss is ours without the options."""
+    inputs = [x.requires_grad_() for x in pairs(rows, width)]
+    weights, log_q = torch.rand(rows), -10 * torch.rand(rows)
+
+    def dense():
+        users, items = map(F.normalize, inputs)
+        logits = (20 * users) @ all_rows(items).T - all_rows(log_q[:, None]).T
+        terms = F.cross_entropy(
+            logits, torch.arange(rows) + dist.get_rank() * rows, reduction="none"
+        )
+        return terms @ weights / all_rows(weights[:, None]).sum() * dist.get_world_size()
+
+    return (
+        inputs,
+        lambda: info_nce_loss(*inputs, 20.0, weights=weights, log_q=log_q),
+        dense,
+        lambda: info_nce_loss(*inputs, 20.0),
+    )
+
+
 def distillation(rows, width):
     """The dense loss is the second value of open_clip's, whose backward pass alone is run."""
     inputs, teacher = [x.requires_grad_() for x in pairs(rows, width)], pairs(rows, width)
@@ -51,6 +72,7 @@ def distillation(rows, width):
 
 RECIPES = {
     "InfoNCE, 3 directions, a margin, 1 hard negative each": masked_info_nce,
+    "InfoNCE, weights and logQ": two_towers,
     "Distillation": distillation,
 }
 
@@ -58,7 +80,7 @@ RECIPES = {
 def steps_of(recipe, batch, width):
     inputs, *losses = recipe(batch // dist.get_world_size(), width)
     steps = [lambda loss=loss: torch.autograd.grad(loss(), inputs) for loss in losses]
-    return dict(zip(("ours", "dense"), steps, strict=True))
+    return dict(zip(("ours", "dense", "plain"), steps, strict=False))
 
 
 def compare(steps, seconds):
@@ -66,15 +88,16 @@ def compare(steps, seconds):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm(), "the gradients differ"
     times = harness.time_in_turns(steps, seconds)
     return [
-        *(f"{each:.1f}" for each in times.values()),
+        *(f"{times[name]:.1f}" for name in ("ours", "dense")),
         f"{times['dense'] / times['ours']:.2f}x",
-        *(f"{harness.peak_growth(step):.0f}" for step in steps.values()),
+        *(f"{harness.peak_growth(steps[name]):.0f}" for name in ("ours", "dense")),
+        f"{times['ours'] / times['plain'] - 1:+.1%}" if "plain" in times else "",
     ]
 
 
 def run(args):
     if args.size:
-        figures = ["ours, ms", "dense, ms", "speed-up", "ours, MiB", "dense, MiB"]
+        figures = ["ours, ms", "dense, ms", "speed-up", "ours, MiB", "dense, MiB", "options' cost"]
         harness.print_heading(["torch", "open_clip_torch"], [f"at {args.size}", *figures])
         for name, recipe in RECIPES.items():
             steps = steps_of(recipe, *map(int, args.size.split("x")))

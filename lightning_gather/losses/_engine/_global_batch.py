@@ -238,7 +238,10 @@ class GlobalBatch:
             if (leaf := formats.get(name)) is None:
                 continue
             first_name, first = firsts.setdefault(source.is_frozen, (name, leaf))
-            if first.shape[1] != leaf.shape[1] or (first.dtype, first.device) != (leaf.dtype, leaf.device):
+            if first.shape[1] != leaf.shape[1] or (first.dtype, first.device) != (
+                leaf.dtype,
+                leaf.device,
+            ):
                 raise GatherMismatchError(
                     f"{self.name}: {first_name} have {_format(first)}, but {name} have "
                     f"{_format(leaf)}."

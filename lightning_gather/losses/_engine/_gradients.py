@@ -38,11 +38,7 @@ class Gradients:
         for block in blocks:
             self._is_symmetric |= (is_symmetric := block.is_symmetric)
             others = batch.columns(block.columns)
-            if (
-                not is_symmetric
-                and any(needs.get(block.columns, ()))
-                and others.values.shape[0]
-            ):
+            if not is_symmetric and any(needs.get(block.columns, ())) and others.values.shape[0]:
                 columns[block.columns] = others
             if rows and others.values.shape[0]:
                 filled.append(block)

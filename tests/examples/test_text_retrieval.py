@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import string
 
 import pyarrow.parquet
 import pytest
@@ -11,6 +10,7 @@ from torch.utils.data import default_collate
 
 from tests.checks import assert_close, own_rows
 from tests.examples.scripts import EXAMPLES, as_launched, run_on_this_rank
+from tests.tiny_models import save_bert
 from tests.trainers import make_trainer
 
 SCRIPT = EXAMPLES / "text_retrieval.py"
@@ -18,21 +18,7 @@ SCRIPT = EXAMPLES / "text_retrieval.py"
 
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
-    import transformers
-
-    folder = tmp_path_factory.mktemp("bert")
-    letters = string.ascii_lowercase + string.digits + string.punctuation
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
-    (folder / "vocab.txt").write_text("\n".join(tokens))
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": len(tokens)}
-    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    config = transformers.BertConfig(
-        num_hidden_layers=1, num_attention_heads=2, **sizes, **no_dropout
-    )
-    torch.manual_seed(0)
-    transformers.BertModel(config).save_pretrained(folder)
-    transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
-    return str(folder)
+    return save_bert(tmp_path_factory.mktemp("bert"))
 
 
 def test_it_runs(ranks, tiny_model, tmp_path):

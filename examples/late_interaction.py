@@ -77,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--devices", type=int, help="ranks (default: all GPUs, or 2 CPUs)")
-    parser.add_argument("--pairs", type=int, default=640, help="how many to train on")
+    parser.add_argument("--pairs", type=int, default=320, help="how many to train on")
     parser.add_argument("--corpus", type=int, default=800, help="how many held-out functions")
     parser.add_argument("--batch", type=int, default=64, help="pairs a step, over all ranks")
     args = parser.parse_args()

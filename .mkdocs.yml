@@ -39,6 +39,7 @@ nav:
   - Metrics:
       - metrics.md
       - retrieval.md
+      - late-interaction.md
   - Collectives:
       - gathering.md
       - migration.md

@@ -17,14 +17,6 @@ def dense_margin_softmax(x, _):
     return F.cross_entropy(20 * (cosines - 0.2 * torch.eye(len(x), dtype=x.dtype)), arange(x))
 
 
-def dense_late_interaction(x, lengths):
-    scores = [
-        torch.stack([(query[:2] @ x[j, :n].T).amax(1).sum() for j, n in enumerate(lengths)])
-        for query in x.flip(2)
-    ]
-    return F.cross_entropy(torch.stack(scores), arange(x))
-
-
 def arange(x):
     return torch.arange(len(x))
 
@@ -65,10 +57,6 @@ def recipes(page):
             lambda x, n: page["token_loss"](*labelled(x, n)),
             lambda x, n: F.cross_entropy(x.transpose(1, 2), labelled(x, n)[1]),
         ),
-        "late": (
-            lambda x, n: page["late_interaction"](x.flip(2)[:, :2], *tokens(x, n)),
-            dense_late_interaction,
-        ),
         "VICReg": of_lightly("VICRegLoss", "two_view_loss", two_views),
         "Barlow Twins": of_lightly("BarlowTwinsLoss", "two_view_loss", two_views),
         "SwAV": of_lightly("SwaVLoss", "multi_crop_loss", crops),
@@ -93,4 +81,4 @@ def compare_with_one_process():
 
 def test_every_recipe_gives_one_process_value_and_gradient(ranks):
     pytest.importorskip("lightly")
-    assert [len(names) for names in ranks.run(compare_with_one_process)] == [7] * 3
+    assert [len(names) for names in ranks.run(compare_with_one_process)] == [6] * 3

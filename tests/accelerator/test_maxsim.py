@@ -68,10 +68,12 @@ def count_waits():
         batch = placed(make_batch(5, 3, ids=True), torch.float32, on_cpu)
         del batch["logit_scale"]
         waits += waits_in(functools.partial(results_of, module, batch))
-    return waits
+    tokens, mask = batch["documents"], batch["document_mask"]  # the mask is on the CPU
+    update = EmbeddingRetrieval(score="maxsim").to(own_device()).update
+    return waits + waits_in(lambda: update(tokens, tokens, query_mask=mask, document_mask=mask))
 
 
-def test_the_loss_makes_no_host_wait(devices):
+def test_the_loss_and_an_update_make_no_host_wait(devices):
     assert not any(devices.run(count_waits, setup="side"))
 
 

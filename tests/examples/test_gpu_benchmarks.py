@@ -90,7 +90,7 @@ def count_waits_on(ranks):
     with tracing.simulated_rank(ranks, side_group=False) as device:
         x, ids = torch.ones(2, 8, device=device).requires_grad_(), torch.arange(2, device=device)
         options = {"negatives": x, "guide": (x, x, x), "return_stats": True}
-        options |= dict.fromkeys(("ids", "negative_ids", "query_ids"), ids)
+        options |= dict.fromkeys(("ids", "negative_ids", "query_ids", "weights"), ids)
         options |= {"directions": EVERY_DIRECTION, "false_negative_margin": 0.1}
         with torch.autocast(device.type, torch.bfloat16):
             steps = (

@@ -225,11 +225,11 @@ class GlobalBatch:
             ranks = [self.comm.ranks[rank] for rank in holders]
             most = largest_scale(self.like.dtype, self.local.inputs.normalize)
             self.late_check = LateCheck(self.name, ranks, names, numbers, most)
-        largest = torch.linalg.vector_norm(self._all[WITNESSES], math.inf)
+        total = torch.linalg.vector_norm(self._all[WITNESSES], 1)
         for name in SCALES:
             if name in names:  # the logarithm of one that is not positive is not finite
-                largest.xlogy_(self.in_base_2(name))
-        return largest.mul_(0)
+                total.xlogy_(self.in_base_2(name))
+        return total.mul_(0)
 
     def _check_formats(self, formats: Mapping[str, Leaf]) -> None:
         """The offer has compared the ranks, but no one rank need hold vectors of every source."""

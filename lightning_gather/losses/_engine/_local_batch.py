@@ -179,7 +179,7 @@ class LocalBatch:
         witnesses = [each.lengths for each in self.prepared.values()] + witnesses
         numbers = [_beside(witnesses[0], number) for number in self._numbers.values()]
         if sum(map(Tensor.numel, witnesses)) > _MOST_WITNESSES:
-            witnesses = [torch.linalg.vector_norm(torch.cat(witnesses), math.inf, keepdim=True)]
+            witnesses = [torch.linalg.vector_norm(torch.cat(witnesses), 1, keepdim=True)]
         joined = torch.cat(numbers + witnesses)
         self.on_device = {NUMBERS: joined[None, : len(numbers)], WITNESSES: joined}
 

@@ -58,7 +58,7 @@ class Topology:
     group: ProcessGroup | None = None  # the one by which users name these ranks
     size: int = field(init=False, default=1)
     # Where each call begins, whatever its data.
-    header_channel: Channel = field(init=False, default=None)  # type: ignore[arg-type]
+    header_channel: Channel = field(init=False, default=None)  # type: ignore[assignment, arg-type]
 
     def __post_init__(self) -> None:
         """Not properties, which a small call would run dozens of times."""

@@ -150,8 +150,12 @@ def world_device() -> torch.device | None:
 def _new_side_group(timeout: timedelta | None, peer_sets: list[list[int]] | None) -> Any:
     try:
         if peer_sets is None:
-            return dist.new_group(backend="gloo", timeout=timeout)
-        return dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")[0]
+            group = dist.new_group(backend="gloo", timeout=timeout)
+        else:
+            group = dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")[0]
+        # Or a quick rank may destroy the group while a slow one is still connecting to it.
+        group.allreduce([torch.zeros(1, device=_CPU)]).wait()
+        return group
     except (RuntimeError, OSError) as error:
         raise RuntimeError(
             "The gloo group that carries headers and CPU data beside the strategy's own group "

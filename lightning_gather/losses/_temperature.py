@@ -90,15 +90,35 @@ class TemperatureLoss(nn.Module):
     def _logit_scale(self) -> Tensor:
         # As in CLIP, the parameter itself is clamped. A clamp in the graph would leave it without
         # a gradient for good once a step had crossed the bound.
+        log_scale = self.log_scale
         if (bound := self._largest_log_scale()) < math.inf:
-            self.log_scale.data.clamp_(max=bound)
-            _clamp_master_weight(self.log_scale, bound)
-        return self.log_scale.to(accumulation_dtype(self.log_scale.dtype)).exp()
+            _clamp_master_weight(log_scale, bound)
+            if torch.compiler.is_compiling():
+                log_scale = _clamp_unseen(log_scale, bound)
+            else:
+                log_scale.data.clamp_(max=bound)
+        return log_scale.to(accumulation_dtype(log_scale.dtype)).exp()
 
     def _largest_log_scale(self) -> float:
         if self.max_logit_scale is None or not self.learn_temperature:
             return math.inf
         return math.log(self.max_logit_scale)
+
+
+@torch.library.custom_op(
+    "lightning_gather::clamp_unseen", mutates_args=(), schema="(Tensor x, float bound) -> Tensor"
+)
+def _clamp_unseen(parameter: Tensor, bound: float) -> Tensor:
+    """Clamp it in place, and return a copy. To repeat this write changes nothing.
+
+    The compiler would count a write to ``.data`` as a new version of the parameter, which fails a
+    backward pass that has saved it.
+    """
+    return parameter.data.clamp_(max=bound).clone()
+
+
+_clamp_unseen.register_fake(lambda parameter, bound: torch.empty_like(parameter))
+_clamp_unseen.register_autograd(lambda ctx, gradient: (gradient, None))
 
 
 def _is_too_narrow(dtype: torch.dtype) -> bool:

@@ -63,9 +63,12 @@ def count_graphs():
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = whole(step, counter)
+    evaluation = torch.compile(losses.nt_xent_loss, fullgraph=True, backend="eager")
     for rows in range(2, 7):
         arguments = *torch.randn(2, rows + dist.get_rank(), 4), float(rows)
         assert_same(compiled(*arguments), step(*arguments))
+        with torch.inference_mode():
+            evaluation(*arguments[:2], 5.0)
     return counter.frame_count
 
 
@@ -116,6 +119,21 @@ def test_a_call_depends_on_the_one_before_it():
 
     whole(step, aot_autograd(fw_compiler=keep))(torch.ones(2, 2))
     assert calls[0] in ancestors(calls[1])
+
+
+def test_a_checkpoint_in_the_graph_and_a_second_call_before_the_backward_pass():
+    module, a = losses.CLIPLoss(max_logit_scale=20.0), torch.randn(4, 3, requires_grad=True)
+
+    def step(a):
+        return checkpoint(module, 2 * a, a.flip(0), use_reentrant=False)
+
+    torch.compiler.reset()
+    results = []
+    for function in (step, torch.compile(step, backend="aot_eager")):
+        module.log_scale.data.fill_(9)
+        loss = function(a) + function(a.sin())
+        results.append((module.log_scale.item(), torch.autograd.grad(loss, (a, module.log_scale))))
+    assert_close(*results, 1e-5)
 
 
 def ancestors(node):

@@ -59,14 +59,6 @@ def test_ddp_gives_every_parameter_the_gradient_of_one_process(ranks, kind):
     assert_close(ranks.run(accumulate_under_ddp, model, *batches), [expected] * 3)
 
 
-@pytest.mark.parametrize("kind", [SigLIPLoss, NTXentLoss])
-def test_a_compiled_model(kind):
-    model, x = Towers(kind), torch.randn(6, 2, 4)
-    expected = torch.autograd.grad(model.densely(x), list(model.parameters()))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(torch.autograd.grad(compiled(x), list(model.parameters())), expected, 1e-4)
-
-
 @every_module
 @pytest.mark.parametrize("learn", [True, False])
 def test_the_stored_state_is_the_same_learned_or_not(kind, learn):

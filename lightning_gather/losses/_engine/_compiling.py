@@ -35,9 +35,22 @@ _TRAINED_NUMBERS = _NUMBERS[:2]
 with torch.inference_mode(False):
     # An input that makes the loss need a gradient on an empty rank, where nothing else may.
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-    # Each call reads this and then writes it, so the compiler can neither drop, merge nor reorder
-    # calls. It would do so differently on an empty rank, and inductor even with an ordered effect.
-    _LAST_TICKET = torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def _new_ticket() -> Tensor:
+    with torch.inference_mode(False):  # or the next graph would need a variant for it
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+class _Chain:
+    """Each call takes the last one's ticket, so the compiler cannot drop, merge or reorder calls.
+
+    It would do so differently on an empty rank, and inductor even with an ordered effect. As a side
+    effect, this also keeps a loss out of a compiled checkpoint, which would run it again at will.
+    """
+
+    def __init__(self) -> None:
+        self.ticket = _new_ticket()
 
 
 class _Loss(NamedTuple):
@@ -59,6 +72,7 @@ class _Call(NamedTuple):
     stats: list[str]
 
 
+_chain = _Chain()
 _losses: dict[str, _Loss] = {}
 _steps: dict[int, StepState] = {}  # by the number on a ticket, for as long as the ticket lives
 _ticket_numbers = itertools.count()
@@ -141,8 +155,7 @@ def _trace(
     autocast = str(torch.get_autocast_dtype(kind)) if is_autocast else ""
     stats = stats if arguments.get("return_stats") else ()
     call = _to_json([loss, places, trained, settings, group, autocast, stats])
-    value, ticket, *rest = _run_loss(tensors, call, _LAST_TICKET)
-    _LAST_TICKET.copy_(ticket)
+    value, _chain.ticket, *rest = _run_loss(tensors, call, _chain.ticket)
     return (value, {name: rest[at].detach() for at, name in enumerate(stats)}) if stats else value
 
 
@@ -182,7 +195,7 @@ def _empty_results(tensors: Sequence[Tensor], call: str, after: Tensor) -> list[
         torch.empty(x.shape, dtype=accumulation_dtype(x.dtype), device=x.device)
         for x in map(tensors.__getitem__, known.trained)
     ]
-    return [loss, torch.empty((), dtype=torch.int64, device="cpu"), *stats, *gradients]
+    return [loss, _new_ticket(), *stats, *gradients]
 
 
 # CUDA graphs would replay the kernels without the host's work between them.

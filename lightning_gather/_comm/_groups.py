@@ -150,7 +150,7 @@ def world_device() -> torch.device | None:
 def _new_side_group(timeout: timedelta | None, peer_sets: list[list[int]] | None) -> Any:
     try:
         if peer_sets is None:
-            group = dist.new_group(backend="gloo", timeout=timeout)
+            group: Any = dist.new_group(backend="gloo", timeout=timeout)
         else:
             group = dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")[0]
         # Or a quick rank may destroy the group while a slow one is still connecting to it.

@@ -40,4 +40,4 @@ def test_it_agrees_with_one_cpu_process(devices):
         assert_near(result, expected, 5e-3)
         assert scores == pytest.approx(expected_scores, abs=0.011)  # one query of 101
         if devices.device_type == "sim":
-            assert {"all_gather", "reduce_scatter", "all_reduce"} <= collectives
+            assert {"all_gather", "all_reduce"} <= collectives

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # of all dimensions, lazy and synced
 _HOOK_KEY = -1  # torch numbers its own hooks from 0
 
 

@@ -1,23 +1,29 @@
-"""A batch sampler that means the same on any number of ranks."""
+"""A batch sampler and a loader that mean the same on any number of ranks."""
 
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import Sampler
+from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import get_context
-from lightning_gather._draws import EpochDraws
+from lightning_gather._moved import keep_importable
+from lightning_gather._sharding import GlobalBatches, OwnLoop
 
-__all__ = ["GlobalBatchSampler"]
+__all__ = ["GlobalBatchSampler", "ShardedLoader"]
+
+# A pickled sampler of 0.2.0 holds these two.
+keep_importable(
+    "lightning_gather._draws", EpochDraws=types.SimpleNamespace, Batches=types.SimpleNamespace
+)
 
 
-class GlobalBatchSampler(Sampler[list[Any]]):
+class GlobalBatchSampler(GlobalBatches):
     """Takes each batch of a batch sampler as one global batch, and yields this rank's part of it.
 
     What holds for the sampler's batches then holds for the ranks' joined batches: no duplicates,
     one dataset a batch, or like lengths. The parts follow each other in rank order, and nothing is
-    padded. A part is empty if its batch has fewer samples than there are ranks; the strategy of
-    this package gives that rank a stand-in step.
+    padded. A part is empty if its batch has fewer samples than there are ranks; the strategy and
+    ``ShardedLoader`` give that rank a stand-in step.
 
     Every rank must iterate it. The batches are drawn once an epoch, with the global generators
     seeded from ``seed_everything``'s seed and the epoch. If the ranks' draws differ even so, all
@@ -39,43 +45,42 @@ class GlobalBatchSampler(Sampler[list[Any]]):
                 "batch_sampler must be an iterable of lists of indices into the whole dataset, "
                 f"but got a {type(batch_sampler).__name__}."
             )
-        self._draws = EpochDraws(batch_sampler)
+        super().__init__(batch_sampler)
 
     @property
     def sampler(self) -> "GlobalBatchSampler":
         """Itself, since Lightning calls ``set_epoch`` on a batch sampler's ``sampler``."""
         return self
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's order, and tell the wrapped sampler if it has this method too."""
-        self._draws.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        """This epoch's number of batches, even where the wrapped sampler only estimates it."""
-        return len(self._draws)
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        comm = get_context()
-        batches = self._draws.agreed(comm)
-        for step in range(len(batches)):
-            yield batches.take(batches.part(step, comm.rank, comm.size))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (draws := state.pop("_draws", None)) is not None:  # stored by 0.2.0
+            super().__init__(draws.batch_sampler)
+            self._epoch, self._seed = draws.epoch, draws.seed
+        vars(self).update(state)
 
 
-class FilledBatchSampler(GlobalBatchSampler):
-    """The same parts for the strategy: a rank that would get none repeats the batch's first sample.
+class ShardedLoader(OwnLoop):
+    """Gives each rank its part of one process's batches, in a loop of your own.
 
-    The next iteration starts at ``first_step``, for an epoch that resumes. Unless it
-    ``communicates``, the strategy has the ranks agree on ``draws`` before each epoch.
+    Step k is the k-th batch that one process would take at W times the loader's batch size. A
+    sample's augmentations are the same on any number of ranks, and draws in a step differ between
+    ranks. A finished pass advances the epoch. Every rank must make it, and take all its steps.
+
+    Args:
+        loader: The loader of one process, not one that Fabric or accelerate has sharded.
+        stand_ins: A rank with no sample left for a step repeats another's, so that DDP and other
+            collectives find their partners. For evaluation pass False: it then gets no batch.
+        group: The data-parallel ranks; by default, all.
+
+    Examples:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader
+        >>> model, loader = torch.nn.Linear(1, 1), ShardedLoader(DataLoader(torch.ones(5, 1), 2))
+        >>> for batch in loader:
+        ...     loader.weigh(model(batch).square().mean()).backward()
     """
 
-    def __init__(self, sampler: GlobalBatchSampler, communicates: bool = True) -> None:
-        self._draws = self.draws = sampler._draws
-        self.first_step, self._communicates = 0, communicates
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        comm = get_context()
-        batches = self._draws.agreed(comm) if self._communicates else self._draws.own()
-        first_step, self.first_step = self.first_step, 0
-        for step in range(first_step, len(batches)):
-            own = batches.part(step, comm.rank, comm.size)
-            yield batches.take(own or batches.part(step, 0, comm.size))
+    def __init__(
+        self, loader: Iterable[Any], *, stand_ins: bool = True, group: ProcessGroup | None = None
+    ) -> None:
+        super().__init__(loader, stand_ins, group)

@@ -23,6 +23,10 @@ def simulated(tmp_path_factory):
     pool.close()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=30, help="random runs in the differential test")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

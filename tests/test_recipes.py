@@ -32,7 +32,7 @@ def trainer_on_ranks(strategy, **options):
         own = batch["query"] if isinstance(batch, dict) else batch[0][0]
         vars(module).setdefault("steps", []).append(list(own))
 
-    strategy = GatherDDPStrategy(exact_train=True, timeout=GROUP_TIMEOUT)
+    strategy = GatherDDPStrategy(timeout=GROUP_TIMEOUT)
     callback = LambdaCallback(on_train_batch_start=note_the_queries)
     return make_trainer(strategy, callbacks=[callback], **options)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from lightning_gather.samplers import FilledBatchSampler, GlobalBatchSampler
+from lightning_gather.samplers import GlobalBatchSampler
 from tests.checks import error_of, recorded_calls, the_same_error
 
 
@@ -66,15 +66,9 @@ def test_the_joined_parts_are_one_processs_batches(ranks):
         assert batches != alone[name, 1 - epoch]
 
 
-def fill():
-    sampler = GlobalBatchSampler([["a", "b", "c", "d"], ["e", "f"]])
-    return list(sampler), list(FilledBatchSampler(sampler))
-
-
 def test_a_rank_with_no_sample(ranks):
-    first, _, last = ranks.run(fill)
-    assert first == ([["a", "b"], ["e"]], [["a", "b"], ["e"]])
-    assert last == ([["d"], []], [["d"], ["e"]])
+    first, _, last = ranks.run(list, GlobalBatchSampler([["a", "b", "c", "d"], ["e", "f"]]))
+    assert (first, last) == ([["a", "b"], ["e"]], [["d"], []])
 
 
 class Endless:
@@ -94,7 +88,7 @@ def test_iterables_of_any_kind(monkeypatch):
     whole = GlobalBatchSampler(BatchSampler(SequentialSampler(range(3)), 2, False))
     loader = DataLoader(torch.arange(3), batch_size=None, sampler=whole)
     assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
-    monkeypatch.setattr("lightning_gather._draws._MOST_INDICES_UNSIZED", 100)
+    monkeypatch.setattr("lightning_gather._sharding._order.MOST_INDICES", 100)
     with pytest.raises(ValueError, match="may never end"):
         len(GlobalBatchSampler(iter(Endless())))
     with pytest.raises(TypeError, match="iterable of lists"):

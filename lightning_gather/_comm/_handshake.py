@@ -21,6 +21,15 @@ from lightning_gather._errors import (
 from lightning_gather._tree import count_bytes, read_bytes, wrap_bytes
 
 _sequence_numbers = itertools.count()
+# Before a call's name: this rank may join another call first, whose ranks then try again.
+FREE = "\x01"
+
+
+class PartnerNeeded(Exception):
+    """A rank that is free has met ranks in ``call``, who now wait for its next call."""
+
+    def __init__(self, call: str) -> None:
+        self.call = call
 
 
 class Handshake(NamedTuple):
@@ -59,11 +68,17 @@ def exchange_metadata(
     calls, failure_types, texts = zip(*(each.split(b"\0", 2) for each in messages), strict=True)
     if any(failure_types):
         raise _peer_failure(comm, calls, failure_types, texts) from failure
-    raise _different_calls(comm, tuple(map(bytes.decode, calls)))
+    names = tuple(map(bytes.decode, calls))
+    busy = {name for name in names if not name.startswith(FREE)}
+    if len(busy) != 1 or busy.issuperset(names):
+        raise _different_calls(comm, tuple(name.removeprefix(FREE) for name in names))
+    if call.startswith(FREE):
+        raise PartnerNeeded(*busy)
+    return exchange_metadata(comm, call, metadata, payload)
 
 
 def short_name(call: str) -> str:
-    return call.partition("(")[0]
+    return call.partition("(")[0].removeprefix(FREE)
 
 
 def _exchange_headers(

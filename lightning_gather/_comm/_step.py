@@ -16,6 +16,7 @@ class StepState:
     loss_weight: float = 1.0
     # If a list, it gets a result of each collective whose backward pass all ranks must run.
     gathered: list[Tensor] | None = None
+    has_gathered_rows: bool = False  # set in a stand-in step, which may then rightly keep them
     has_loss_rows: bool = False  # whether one of our losses has taken rows of this rank
 
 

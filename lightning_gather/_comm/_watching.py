@@ -35,6 +35,7 @@ class DirectCall(NamedTuple):
     name: str
     group: ProcessGroup
     sizes: list[int] | None  # elements in each tensor, where they must be alike on all ranks
+    rows: int | None  # of the tensor that this rank gives to a gather
 
 
 @dataclass
@@ -105,7 +106,10 @@ def _kernels() -> dict[str, Callable[..., Any]]:
 def _report_and_run(name: str, operator: Any, group_at: int, keys: Any, *args: Any) -> Any:
     sizes = _sizes(args[_SIZED_BY[name]]) if name in _SIZED_BY else None
     group = ProcessGroup.unbox(args[group_at])
-    with reported(DirectCall(name.strip("_").removesuffix("_base"), group, sizes)):
+    given = args[1] if "gather" in name and name in _SIZED_BY else None
+    given = given[0] if isinstance(given, list | tuple) and given else given
+    rows = len(given) if isinstance(given, Tensor) and given.ndim else None
+    with reported(DirectCall(name.strip("_").removesuffix("_base"), group, sizes, rows)):
         return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
 
 

@@ -1,103 +1,109 @@
-"""Every patch and private name of Lightning, and the layout of loaders over the ranks.
+"""Every patch and private name of Lightning.
 
 Each file declares its private names with ``uses``, and ``check_names`` looks for them at setup.
 """
 
-from lightning_gather._lightning._empty_ranks import empty_ranks_kept_in_step
-from lightning_gather._lightning._layout import (
-    Layout,
-    cut,
-    find_layout,
-    may_stray_from_sampler,
-    strided_layout,
-    unwrapped_batches,
-)
-from lightning_gather._lightning._loaders import (
-    combining_mode,
-    evaluation_loaders_changed,
-    global_batches_kept,
-    own_draw,
-    running_loaders,
-    with_batch_sampler,
-)
-from lightning_gather._lightning._loops import (
-    FetchedBatch,
-    RunningLoop,
+from lightning_gather._lightning._ddp import (
+    buffers_taken_from,
     group_timeout,
+    layers_left_unconverted,
+    sync_buffers,
+)
+from lightning_gather._lightning._empty_ranks import empty_ranks_kept_in_step
+from lightning_gather._lightning._evaluation_loops import (
+    DealtEvaluation,
+    dealt_evaluation,
     keeps_predictions,
 )
-from lightning_gather._lightning._names import check_names, enclosed, overridden, preceded, require
-from lightning_gather._lightning._progress import Position, rewind_progress
+from lightning_gather._lightning._hooks import runs_user_code
+from lightning_gather._lightning._loaders import (
+    Fetched,
+    MakeDealer,
+    has_global_batches,
+    is_dealt,
+    limited,
+    loaders_dealt,
+    running_loaders,
+    shards_loaders,
+    unwrapped_batches,
+    wrapped_sampler,
+)
+from lightning_gather._lightning._names import (
+    check_names,
+    enclosed,
+    overridden,
+    preceded,
+    require,
+    wrapped,
+)
+from lightning_gather._lightning._progress import (
+    Position,
+    go_to,
+    loader_states,
+    owes_plateau_step,
+    read_position,
+)
 from lightning_gather._lightning._results import (
     LogEntry,
     LogOptions,
     LoopResults,
-    before_logs_are_read,
+    is_logging_step,
+    latest_logged_values,
     loop_results,
+    moments_told,
     step_keys,
 )
-from lightning_gather._lightning._samplers import (
-    is_plain_batching,
-    is_striding,
-    wrapped_sampler,
-)
-from lightning_gather._lightning._signals import signals_intercepted, sigterm_broadcast_skipped
-from lightning_gather._lightning._skipping import DrawnLoader, first_batches_skipped
-from lightning_gather._lightning._training_data import (
-    replace_wrapped_sampler,
-    shards_loaders,
-    training_lengths_agreed,
-    training_loaders_replaced,
-)
+from lightning_gather._lightning._signals import signals_intercepted, sigterm_exception
 from lightning_gather._lightning._training_loop import (
     TrainingLoop,
+    loader_states_left_out,
     losses_withheld,
-    training_epochs_run_by,
+    step_run_by,
 )
 
 __all__ = [
-    "DrawnLoader",
-    "FetchedBatch",
-    "Layout",
+    "DealtEvaluation",
+    "Fetched",
     "LogEntry",
     "LogOptions",
     "LoopResults",
+    "MakeDealer",
     "Position",
-    "RunningLoop",
     "TrainingLoop",
-    "before_logs_are_read",
+    "buffers_taken_from",
     "check_names",
-    "combining_mode",
-    "cut",
+    "dealt_evaluation",
     "empty_ranks_kept_in_step",
     "enclosed",
-    "evaluation_loaders_changed",
-    "find_layout",
-    "first_batches_skipped",
-    "global_batches_kept",
+    "go_to",
     "group_timeout",
-    "is_plain_batching",
-    "is_striding",
+    "has_global_batches",
+    "is_dealt",
+    "is_logging_step",
     "keeps_predictions",
+    "latest_logged_values",
+    "layers_left_unconverted",
+    "limited",
+    "loader_states",
+    "loader_states_left_out",
+    "loaders_dealt",
     "loop_results",
     "losses_withheld",
-    "may_stray_from_sampler",
+    "moments_told",
     "overridden",
-    "own_draw",
+    "owes_plateau_step",
     "preceded",
-    "replace_wrapped_sampler",
+    "read_position",
     "require",
-    "rewind_progress",
     "running_loaders",
+    "runs_user_code",
     "shards_loaders",
     "signals_intercepted",
-    "sigterm_broadcast_skipped",
+    "sigterm_exception",
     "step_keys",
-    "strided_layout",
-    "training_epochs_run_by",
-    "training_lengths_agreed",
-    "training_loaders_replaced",
+    "step_run_by",
+    "sync_buffers",
     "unwrapped_batches",
-    "with_batch_sampler",
+    "wrapped",
     "wrapped_sampler",
 ]

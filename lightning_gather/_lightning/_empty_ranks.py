@@ -13,7 +13,12 @@ from lightning.pytorch import Trainer
 from lightning_gather._comm import get_context
 from lightning_gather._lightning._names import uses
 
-uses("test_loop._max_batches", "test_loop.setup_data", "predict_loop.setup_data")
+uses(
+    "callbacks sync_logs",
+    "test_loop._max_batches",
+    "test_loop.setup_data",
+    "predict_loop.setup_data",
+)
 _FLAG = "allow_zero_length_dataloader_with_multiple_devices"  # without it, Lightning raises
 
 

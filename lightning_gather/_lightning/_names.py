@@ -8,34 +8,36 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _TESTED = "Lightning 2.4 to 2.6 and torchmetrics 1.6 to 1.9"
-_paths: set[str] = set()
+_paths: dict[str, set[str]] = {}  # with the features that need each
 _Around = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def uses(*paths: str) -> None:
-    """Declare, at the top of a file, the dotted paths from a Trainer that the file relies on."""
-    _paths.update(paths)
+def uses(features: str, *paths: str) -> None:
+    """Declare, at the top of a file, the dotted paths from a Trainer that ``features`` rely on."""
+    for path in paths:
+        _paths.setdefault(path, set()).update(features.split())
 
 
-def check_names(trainer: object) -> None:
-    """Raise unless ``trainer`` has every declared path. Call this at setup."""
-    for path in sorted(_paths):
+def check_names(trainer: object, feature: str) -> None:
+    """Raise unless ``trainer`` has every path that ``feature`` needs. Call this at setup."""
+    for path in sorted(path for path, features in _paths.items() if feature in features):
         owner = trainer
         *parents, last = path.split(".")
         for name in parents:
-            require(owner, name)
+            require(owner, name, needed_by=feature)
             owner = getattr(owner, name)
-        require(owner, last)
+        require(owner, last, needed_by=feature)
 
 
-def require(owner: object, *names: str) -> None:
+def require(owner: object, *names: str, needed_by: str | None = None) -> None:
     """The same check, for an object that does not exist yet at setup. It runs no property."""
     for name in names:
         if not (hasattr(type(owner), name) or hasattr(owner, name)):
             raise RuntimeError(
-                f"lightning_gather needs {type(owner).__name__}.{name}, which the installed "
-                f"release does not have. It is tested with {_TESTED}: install one of those, or a "
-                "newer lightning_gather."
+                f"lightning_gather needs {type(owner).__name__}.{name}"
+                f"{f' for {needed_by}' if needed_by else ''}, which the installed release does not "
+                f"have. It is tested with {_TESTED}: install one of those, or a newer "
+                "lightning_gather."
             )
 
 
@@ -49,7 +51,7 @@ def overridden(owner: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        del own[name]
+        own.pop(name, None)
         own.update(earlier)
 
 
@@ -67,20 +69,31 @@ def preceded(
 
 def enclosed(owner: object, name: str, around: _Around) -> contextlib.AbstractContextManager[None]:
     """A context in which each call of the method ``owner.name`` runs within ``around()``."""
+
+    def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with around():
+            return method(*args, **kwargs)
+
+    return wrapped(owner, name, call)
+
+
+def wrapped(
+    owner: object, name: str, call: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which ``call(method, *args)`` stands for the method ``owner.name``."""
     require(owner, name)
-    return overridden(owner, name, _Enclosed(owner, name, around))
+    return overridden(owner, name, _Wrapper(owner, name, call))
 
 
-class _Enclosed:
+class _Wrapper:
     """A copy or a pickle of the method's owner gets the plain method."""
 
-    def __init__(self, owner: object, name: str, around: _Around) -> None:
-        self._place, self._around = (owner, name), around
+    def __init__(self, owner: object, name: str, call: Callable[..., Any]) -> None:
+        self._place, self._call = (owner, name), call
         self.__wrapped__ = getattr(owner, name)  # for its signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._around():
-            return self.__wrapped__(*args, **kwargs)
+        return self._call(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, self._place

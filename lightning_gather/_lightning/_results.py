@@ -2,24 +2,36 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gather._lightning._evaluation_loops import evaluation_loops
 from lightning_gather._lightning._names import overridden, preceded, require, uses
+from lightning_gather._torch_internals import never_compiled
 
 uses(
+    "sync_logs",
     "_results",
+    "_logger_connector._callback_metrics",
+    "_logger_connector._evaluation_epoch_end",
+    "_logger_connector._logged_metrics",
+    "_logger_connector._progress_bar_metrics",
+    "_logger_connector.epoch_end_reached",
     "_logger_connector.on_batch_end",
     "_logger_connector.on_epoch_end",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop.batch_progress.increment_processed",
+    "test_loop._logged_outputs",
+    "test_loop._results._forked_name",
     "test_loop._results.log",
     "test_loop._results.metrics",
     "test_loop._results.reset",
     "test_loop._results.dataloader_idx",
-    "test_loop._store_dataloader_outputs",
 )
 
 
@@ -31,6 +43,7 @@ class LogOptions(NamedTuple):
     reduction: str  # "mean", "sum", "min" or "max"; "metric" for a metric object
     sync_dist: bool
     on_step: bool
+    on_epoch: bool
     prog_bar: bool
     logger: bool
     add_dataloader_idx: bool
@@ -44,7 +57,6 @@ class LogEntry:
         require(entry, "_computed", "_forward_cache", "has_reset", "is_tensor", "meta")
         require(entry.meta.sync, "_fn")
         self._entry, meta = entry, entry.meta
-        self.on_epoch: bool = meta.on_epoch
         self.dataloader_idx: int | None = meta.dataloader_idx
         self.group = meta.sync.group
         self.is_rank_zero_only: bool = meta.sync.rank_zero_only
@@ -54,6 +66,7 @@ class LogEntry:
             meta.reduce_fx.__name__ if entry.is_tensor else "metric",
             bool(meta.sync.should),
             bool(meta.on_step),
+            bool(meta.on_epoch),
             bool(meta.prog_bar),
             bool(meta.logger),
             bool(meta.add_dataloader_idx),
@@ -81,8 +94,12 @@ class LogEntry:
     def set_epoch_value(self, value: Tensor) -> None:
         self._entry._computed, self._entry.has_reset = value, False
 
-    def clear_step_value(self) -> None:
-        self._entry._forward_cache = None
+    @property
+    def step_value(self) -> Tensor | None:
+        return self._entry._forward_cache
+
+    def set_step_value(self, value: Tensor | None) -> None:
+        self._entry._forward_cache = value
 
     def step_synced_by(
         self, sync: Callable[[Tensor], Tensor]
@@ -108,6 +125,7 @@ class LoopResults:
         self._trainer, self._results = trainer, results
         self._entries: dict[str, LogEntry] = {}
         self._adopted: list[str] = []
+        self.stated_batch_size: int | None = None  # by the latest call of self.log
 
     @property
     def dataloader_idx(self) -> int | None:
@@ -118,6 +136,10 @@ class LoopResults:
     def is_running(self) -> bool:
         return self._trainer._results is self._results
 
+    @property
+    def is_training(self) -> bool:
+        return bool(self._results.training)
+
     def __contains__(self, key: str) -> bool:
         return key in self._results
 
@@ -125,6 +147,30 @@ class LoopResults:
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = LogEntry(self._results[key])
         return entry
+
+    def publish_step_value(self, key: str, number: float, dtype: torch.dtype) -> None:
+        """Also where Lightning has already copied this rank's own value."""
+        entry, connector = self._results[key], self._trainer._logger_connector
+        # A fill, since a copy from the host would wait for the device.
+        value = torch.full((), number, dtype=dtype, device=entry.value.device)
+        entry._forward_cache, entry.has_reset = value, False
+        name, step_name = self._results._forked_name(entry, on_step=True)
+        if self.is_training:
+            connector._callback_metrics.update({name: value, step_name: value})
+        if entry.meta.logger:
+            connector._logged_metrics[step_name] = value
+        if entry.meta.prog_bar:
+            connector._progress_bar_metrics[step_name] = number
+
+    def publish_epoch_value(self, key: str, value: Tensor) -> None:
+        """For a key of a loader whose values Lightning has already collected."""
+        entry, connector = self._results[key], self._trainer._logger_connector
+        name, epoch_name = self._results._forked_name(entry, on_step=False)
+        connector._callback_metrics.update({name: value, epoch_name: value})
+        if entry.meta.logger:
+            connector._logged_metrics[epoch_name] = value
+            by_loader = cast(Any, self._trainer._active_loop)._logged_outputs
+            by_loader[min(entry.meta.dataloader_idx or 0, len(by_loader) - 1)][epoch_name] = value
 
     def adopt(self, key: str, options: LogOptions, dataloader_idx: int | None, metric: Any) -> None:
         """Register a key that only other ranks have logged, until the epoch ends."""
@@ -156,7 +202,16 @@ class LoopResults:
     ) -> Iterator[None]:
         """``run_update`` gets an update, its key and batch size. A read is of an epoch's values."""
         results = self._results
-        update, read, reset = results.update_metrics, results.metrics, results.reset
+        log, update, read, reset = (
+            results.log,
+            results.update_metrics,
+            results.metrics,
+            results.reset,
+        )
+
+        def note_and_log(*args: Any, **kwargs: Any) -> None:
+            self.stated_batch_size = kwargs.get("batch_size")
+            log(*args, **kwargs)
 
         def hand_over(key: str, value: Any, batch_size: int) -> None:
             run_update(lambda: update(key, value, batch_size), key, batch_size)
@@ -173,6 +228,7 @@ class LoopResults:
                 after_reset()
 
         with (
+            overridden(results, "log", never_compiled(note_and_log)),
             overridden(results, "update_metrics", hand_over),
             overridden(results, "metrics", read_after),
             overridden(results, "reset", reset_and_tell),
@@ -191,7 +247,7 @@ class LoopResults:
 
 
 def loop_results(trainer: Trainer) -> list[LoopResults]:
-    loops = trainer.fit_loop.epoch_loop, *_evaluation_loops(trainer)
+    loops = trainer.fit_loop.epoch_loop, *evaluation_loops(trainer)
     return [LoopResults(trainer, loop._results) for loop in loops]
 
 
@@ -201,22 +257,44 @@ def step_keys(trainer: Trainer) -> set[str]:
     return {meta.forked_name(on_step=True) for meta in metas if meta.on_step}
 
 
+def latest_logged_values(trainer: Trainer) -> dict[str, Any]:
+    """``callback_metrics`` as it stands. To ask the Trainer would compute metrics."""
+    return trainer._logger_connector._callback_metrics
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Whether Lightning hands this training step's values to the loggers, by its count alone."""
+    loop: Any = trainer.fit_loop
+    if loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
+        return False
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return bool(every) and (loop.epoch_loop._batches_that_stepped + 1) % every == 0
+
+
+class Moments(Protocol):
+    """Where Lightning or a callback may read logged values next. All ranks get there."""
+
+    def after_training_step(self) -> None:
+        """After the optimizer, and before ``on_train_batch_end``."""
+
+    def at_batch_end(self) -> None: ...
+
+    def after_loader(self) -> None: ...
+
+    def after_evaluation_loaders(self) -> None: ...
+
+    def at_epoch_end(self) -> None:
+        """After the hooks."""
+
+
 @contextlib.contextmanager
-def before_logs_are_read(
-    trainer: Trainer,
-    at_batch_end: Callable[[], None],
-    at_loader_end: Callable[[], None],
-    at_epoch_end: Callable[[], None],
-) -> Iterator[None]:
-    """Call these at the moments when Lightning collects the logged values on every rank."""
-    connector = trainer._logger_connector
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(preceded(connector, "on_batch_end", at_batch_end))
-        stack.enter_context(preceded(connector, "on_epoch_end", at_epoch_end))
-        for loop in _evaluation_loops(trainer):
-            stack.enter_context(preceded(loop, "_store_dataloader_outputs", at_loader_end))
+def moments_told(trainer: Trainer, moments: Moments) -> Iterator[None]:
+    connector, progress = trainer._logger_connector, trainer.fit_loop.epoch_loop.batch_progress
+    with (
+        preceded(progress, "increment_processed", moments.after_training_step),
+        preceded(connector, "on_batch_end", moments.at_batch_end),
+        preceded(connector, "epoch_end_reached", moments.after_loader),
+        preceded(connector, "_evaluation_epoch_end", moments.after_evaluation_loaders),
+        preceded(connector, "on_epoch_end", moments.at_epoch_end),
+    ):
         yield
-
-
-def _evaluation_loops(trainer: Trainer) -> list[Any]:
-    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,8 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_gather._lightning._names import overridden, uses
 
 _HANDLERS = {"requeue": "_slurm_sigusr_handler_fn", "stop": "_sigterm_notifier_fn"}
-_STEP_BROADCAST = "_broadcast_sigterm_tensor"  # Lightning 2.4 has none
-uses(*(f"_signal_connector.{name}" for name in _HANDLERS.values()))
+uses("exact_train exact_eval", *(f"_signal_connector.{name}" for name in _HANDLERS.values()))
 
 
 @contextlib.contextmanager
@@ -35,9 +35,8 @@ def signals_intercepted(
         yield handlers
 
 
-def sigterm_broadcast_skipped(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
-    """Lightning asks rank 0 for SIGTERM before each training step, and waits for the device."""
-    loop = trainer.fit_loop.epoch_loop
-    if not hasattr(loop, _STEP_BROADCAST):
-        return contextlib.nullcontext()
-    return overridden(loop, _STEP_BROADCAST, lambda: None)
+def sigterm_exception(trainer: Trainer) -> BaseException:
+    """Of the Trainer's own package."""
+    package = next(x for x in type(trainer).__mro__ if x.__name__ == "Trainer").__module__
+    root = "pytorch_lightning" if package.startswith("pytorch_lightning") else "lightning.pytorch"
+    return importlib.import_module(f"{root}.utilities.exceptions").SIGTERMException()

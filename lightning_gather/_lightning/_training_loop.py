@@ -1,168 +1,161 @@
-"""Takes charge of the steps of Lightning's training loop."""
+"""Runs Lightning's training epochs step by step, over dealt loaders."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, cast
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from lightning_gather._lightning._names import overridden, preceded, require, uses
-from lightning_gather._lightning._progress import Position
+from lightning_gather._lightning._loaders import (
+    Feed,
+    Fetched,
+    combine,
+    combining_mode,
+    take_placeholders,
+)
+from lightning_gather._lightning._names import overridden, require, uses, wrapped
+from lightning_gather._sharding import Dealer, Epoch
 
 uses(
+    "exact_train",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._restarting",
     "fit_loop.epoch_progress.current.processed",
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.advance",
-    "fit_loop.epoch_loop.on_run_start",
+    "fit_loop.epoch_loop.automatic_optimization._training_step",
+    "fit_loop.epoch_loop.batch_progress.current.processed",
+    "fit_loop.epoch_loop.on_advance_end",
     "fit_loop.epoch_loop.reset",
     "fit_loop.epoch_loop.restarting",
-    "fit_loop.epoch_loop.batch_progress.current.ready",
-    "fit_loop.epoch_loop.batch_progress.increment_completed",
-    "fit_loop.epoch_loop.automatic_optimization._training_step",
 )
-
-
-class Steps(Protocol):
-    """One epoch's batches, in place of those that Lightning would fetch."""
-
-    def start(self, first_step: int) -> None: ...
-
-    def enter_next(self, scope: contextlib.ExitStack) -> tuple[Any, bool]:
-        """The next batch and whether it is the last. ``scope`` ends after the step's hooks."""
-
-    def finish_step(self) -> None:
-        """A checkpoint that is saved here is like one from ``on_train_batch_end``."""
+_SIGTERM_BROADCAST = "_broadcast_sigterm_tensor"  # Lightning 2.4 has none
 
 
 class TrainingLoop:
-    """The training loop of a Trainer whose loaders are set up."""
+    """Lightning's loop in parts. Its own way to restart an epoch guesses, so none of it runs."""
 
     def __init__(self, trainer: Trainer) -> None:
+        self.dealers: list[Dealer] = []
+        self.feed: Feed
         self._trainer = trainer
-        self._loop = cast(Any, trainer.fit_loop)
-        self._combined, self._fetcher = self._loop._combined_loader, self._loop._data_fetcher
-        require(self._combined, "_mode", "limits")
-        require(self._fetcher, "done", "fetched", "length")
-        self.loaders: list[Any] = self._combined.flattened
-        self.datasets: list[Any] = [getattr(each, "dataset", None) for each in self.loaders]
-        self.cycles_loaders: bool = self._combined._mode == "max_size_cycle"
-        self.step_fetches = type(self._fetcher).__name__ == "_DataLoaderIterDataFetcher"
-        self.epoch: int = self._loop.epoch_progress.current.processed
+        self._fit: Any = trainer.fit_loop
+        self._loop: Any = self._fit.epoch_loop
+        self._length: float | None = None  # that Lightning was last told
+
+    @contextlib.contextmanager
+    def installed(self, run_epoch: Callable[[], None], keeps_sigterm: bool) -> Iterator[None]:
+        """``run_epoch`` is called after ``on_train_epoch_start``."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close_dealers)
+            stack.enter_context(wrapped(self._fit, "setup_data", self._set_up))
+            stack.enter_context(overridden(self._loop, "run", lambda fetcher: run_epoch()))
+            if hasattr(self._loop, _SIGTERM_BROADCAST) and not keeps_sigterm:
+                stack.enter_context(overridden(self._loop, _SIGTERM_BROADCAST, lambda: None))
+            yield
 
     @property
-    def reads_ahead(self) -> bool:
-        """Whether the loaders have already given the batch that comes next."""
-        return self._fetcher.length is None
+    def epoch(self) -> int:
+        return int(self._fit.epoch_progress.current.processed)
 
     @property
-    def has_more(self) -> bool:
-        return not self._fetcher.done
+    def mode(self) -> str:
+        return combining_mode(self._fit._combined_loader)
 
-    def start_loaders(self, first_step: int = 0) -> None:
-        """Iterate them anew. Their first batch counts as that of ``first_step``."""
-        iter(self._fetcher)
-        self._fetcher.fetched += first_step
-        if self._fetcher.length is not None:
-            self._fetcher.done = first_step >= self._fetcher.length
+    @property
+    def is_done(self) -> bool:
+        return bool(self._loop.done)
 
-    def fetch(self) -> Any:
-        """This rank's next batch. It raises ``StopIteration`` after the last."""
-        return next(self._fetcher)[0]
+    @property
+    def steps_processed(self) -> int:
+        return int(self._loop.batch_progress.current.processed)
 
-    def set_lengths(self, lengths: Sequence[int]) -> None:
-        """Plan this epoch for loaders whose lengths may have changed since their setup."""
-        trainer, limit = self._trainer, self._trainer.limit_train_batches
-        limits = [min(n, limit) if isinstance(limit, int) else int(n * limit) for n in lengths]
-        if limits == self._combined.limits:
+    @property
+    def is_within_step(self) -> bool:
+        return bool(self._loop.batch_progress.current.ready > self.steps_processed)
+
+    def begin_epoch(self, resumes: bool) -> None:
+        """An epoch that ``resumes`` keeps the checkpoint's counters."""
+        self._loop.restarting = self._fit._restarting = False
+        if not resumes:
+            self._loop.reset()
+
+    def feed_from(self, epoch: Epoch) -> None:
+        combined = self._fit._combined_loader
+        batches = (Fetched(combine(combined, batches), step) for batches, step in epoch.steps())
+        self.feed.begin(batches, epoch.length, epoch.first_step)
+        self._set_length(math.inf if epoch.length is None else epoch.length)
+
+    def fetch(self) -> Fetched | None:
+        with self._trainer.profiler.profile(f"[{type(self._loop).__name__}].train_dataloader_next"):  # type: ignore[attr-defined]
+            return self.feed.peek()
+
+    def take_step(self) -> bool:
+        """Up to ``on_train_batch_end``. False if the step or a hook has ended the epoch."""
+        try:
+            self._loop.advance(self._fit._data_fetcher)
+        except StopIteration:
+            return False
+        return True
+
+    def end_step(self, validates: bool = True) -> None:
+        """A validation if one is due, and the plateau schedulers that go by steps."""
+        with contextlib.ExitStack() as stack:
+            if not validates:
+                stack.enter_context(overridden(self._loop, "_should_check_val_fx", lambda _: False))
+            self._loop.on_advance_end(self._fit._data_fetcher)
+
+    def to_device(self, batch: Any) -> Any:
+        """As Lightning prepares a batch for the step."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        require(module, "_on_before_batch_transfer")
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        return trainer.strategy.batch_to_device(batch)
+
+    def step_plateau_schedulers(self, epoch: int) -> None:
+        """Lightning saves at an epoch's end before these step, and leaves them out on resuming."""
+        module, logged = self._trainer.lightning_module, self._trainer.callback_metrics
+        for each in self._trainer.lr_scheduler_configs if module.automatic_optimization else ():
+            is_due = each.interval == "epoch" and (epoch + 1) % each.frequency == 0
+            if is_due and each.reduce_on_plateau and each.monitor in logged:
+                module.lr_scheduler_step(each.scheduler, logged[each.monitor])
+
+    def _set_up(self, set_up: Callable[[], None]) -> None:
+        if not self.dealers:
+            self._fit._combined_loader = None  # an earlier fit may have left its own
+        set_up()
+        if (placeholders := take_placeholders(self._fit)) is not None:
+            self._close_dealers()
+            self.dealers = [each.dealer for each in placeholders]
+            self.feed, self._length = Feed(self._fit._data_fetcher), self._fit.max_batches
+
+    def _close_dealers(self) -> None:
+        for dealer in self.dealers:
+            dealer.close()
+
+    def _set_length(self, length: float) -> None:
+        """Only when it has changed, since a callback may have made a change of its own."""
+        if length == self._length:
             return
-        self._combined.limits = limits
-        self._loop.max_batches = (min if self._combined._mode == "min_size" else max)(limits)
+        trainer = self._trainer
+        self._length = self._fit.max_batches = length
         if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
-            every = int(self._loop.max_batches * trainer.val_check_interval)
-            trainer.val_check_batch = max(1, every)
-
-    def run(
-        self,
-        run: Callable[[Any], None],
-        steps: Steps,
-        *,
-        is_deferred: bool,
-        owes_step_end: bool,
-        around: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        """Run one epoch over ``steps``, which start the loaders themselves if ``is_deferred``.
-
-        ``owes_step_end`` says that the epoch resumes between a step and its validation.
-        ``around()`` encloses Lightning's own start of the loaders.
-        """
-        loop = self._loop.epoch_loop
-        reset, on_run_start, advance = loop.reset, loop.on_run_start, loop.advance
-        fetcher = _Fetcher(self._fetcher, steps)
-
-        def reset_quietly() -> None:
-            if not loop.batch_progress.current.ready:
-                loop.restarting = False  # or with max_steps, it would end a step that never ran
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended")
-                reset()
-
-        def start(_: Any) -> None:
-            with around():
-                on_run_start(fetcher if is_deferred else self._fetcher)
-            steps.start(loop.batch_progress.current.ready)
-
-        def take_step(_: Any) -> None:
-            if owes_step_end and loop.restarting:
-                loop.restarting = False
-                return
-            with fetcher.scope:
-                advance(fetcher)
-
-        with (
-            overridden(loop, "reset", reset_quietly if is_deferred else reset),
-            overridden(loop, "on_run_start", start),
-            overridden(loop, "advance", take_step),
-            preceded(loop.batch_progress, "increment_completed", steps.finish_step),
-        ):
-            run(self._fetcher)
-
-    def run_unchanged(self, run: Callable[[Any], None]) -> None:
-        run(self._fetcher)
-
-    def begin_as_uninterrupted(self, position: Position, monitored: dict[str, Any]) -> None:
-        """Make up for what Lightning leaves out around the place where it resumes."""
-        trainer: Any = self._trainer
-        trainer.callback_metrics.update(monitored)
-        for callback in trainer.callbacks if position.resumes_within else ():
-            if isinstance(callback, GradientAccumulationScheduler):
-                callback.on_train_epoch_start(trainer)
-        if not (position.owes_epoch_end and trainer.lightning_module.automatic_optimization):
-            return
-        for each in trainer.lr_scheduler_configs:
-            is_due = each.interval == "epoch" and (position.epoch + 1) % each.frequency == 0
-            if is_due and each.reduce_on_plateau and each.monitor in monitored:
-                trainer.lightning_module.lr_scheduler_step(each.scheduler, monitored[each.monitor])
-
-    def end_as_uninterrupted(self) -> None:
-        """Lightning skips plateau schedulers after a resumed epoch, for want of their metrics."""
-        configs = self._trainer.lr_scheduler_configs
-        monitors = {config.monitor for config in configs if config.reduce_on_plateau}
-        if monitors and monitors <= self._trainer.callback_metrics.keys():
-            self._loop._restarting = False
+            every = length * trainer.val_check_interval
+            trainer.val_check_batch = every if math.isinf(every) else max(1, int(every))
 
 
 @contextlib.contextmanager
-def training_epochs_run_by(
-    trainer: Trainer, run_epoch: Callable[[Callable[[Any], None]], None]
-) -> Iterator[None]:
-    """Call ``run_epoch(run)`` for each epoch, after ``on_train_epoch_start``."""
-    loop: Any = trainer.fit_loop.epoch_loop
-    run = loop.run
-    with overridden(loop, "run", lambda fetcher: run_epoch(run)):
+def loader_states_left_out(trainer: Trainer) -> Iterator[None]:
+    """Dealers save their own. To ask a map-style ``StatefulDataLoader`` would start its workers."""
+    loop: Any = trainer.fit_loop
+
+    def save(stock: Callable[[], Any]) -> Any:
+        with overridden(loop, "_combined_loader", None):
+            return stock()
+
+    with wrapped(loop, "on_save_checkpoint", save):
         yield
 
 
@@ -171,10 +164,8 @@ def losses_withheld(
     trainer: Trainer, who_skipped: Callable[[], tuple[bool, bool]]
 ) -> Iterator[None]:
     """Hide a loss that stands for None. ``who_skipped()`` says if this rank did, and if all did."""
-    optimization: Any = trainer.fit_loop.epoch_loop.automatic_optimization
-    step = optimization._training_step
 
-    def step_and_withhold(*args: Any, **kwargs: Any) -> Any:
+    def step_and_withhold(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
         this_rank, all_ranks = who_skipped()
         if this_rank:
@@ -184,25 +175,23 @@ def losses_withheld(
             result.loss = None  # a gradient scaler then skips its step, as in one process
         return result
 
-    with overridden(optimization, "_training_step", step_and_withhold):
+    optimization = trainer.fit_loop.epoch_loop.automatic_optimization
+    with wrapped(optimization, "_training_step", step_and_withhold):
         yield
 
 
-class _Fetcher:
-    """Lightning's data fetcher in all but the batches that it gives, and its start."""
+@contextlib.contextmanager
+def step_run_by(module: Any, run: Callable[..., Any]) -> Iterator[None]:
+    """The next call of ``training_step`` becomes ``run(training_step, *args)``.
 
-    def __init__(self, fetcher: Any, steps: Steps) -> None:
-        vars(self).update(_fetcher=fetcher, _steps=steps, scope=contextlib.ExitStack(), done=False)
+    The patch is gone before the user's code runs, which may copy or pickle the module.
+    """
+    step, patch = module.training_step, contextlib.ExitStack()
 
-    def __iter__(self) -> "_Fetcher":
-        return self
+    def unpatch_and_run(*args: Any) -> Any:
+        patch.close()
+        return run(step, *args)
 
-    def __next__(self) -> tuple[Any, int, int]:
-        batch, vars(self)["done"] = self._steps.enter_next(self.scope)
-        return batch, 0, 0  # the training loop counts its own steps
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_fetcher"], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._fetcher, name, value)
+    with patch:
+        patch.enter_context(overridden(module, "training_step", unpatch_and_run))
+        yield

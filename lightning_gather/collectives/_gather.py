@@ -135,6 +135,7 @@ def _gather(
     comm, call = get_context(group), _describe(name, dst, dim, concat, allow_pickle, pad_value)
     unused: tuple[Tensor, ...] = ()
     if current_step().is_stand_in:
+        current_step().has_gathered_rows = True
         with comm.preparing(call):
             check_layout_options(dim, chunk_bytes)
             data, unused = without_rows(data, root, dim, concat), graph_links(data, root)

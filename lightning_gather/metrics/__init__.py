@@ -10,6 +10,7 @@ from lightning_gather.metrics._gather_metric import GatherMetric
 from lightning_gather.metrics._ranking import EmbeddingRetrieval, KNNAccuracy, _entries
 from lightning_gather.metrics._sync import JointSync as JointSync
 from lightning_gather.metrics._sync import NoDataError, _lists
+from lightning_gather.metrics._sync import count_copied_states_once as count_copied_states_once
 from lightning_gather.metrics._sync import count_loaded_states_once as count_loaded_states_once
 from lightning_gather.metrics._sync import has_joint_sync as has_joint_sync
 from lightning_gather.metrics._sync import joined_state_dict as joined_state_dict

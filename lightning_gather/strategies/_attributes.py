@@ -19,6 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_gather._torch_internals import is_sharded
 
 Path = tuple[Any, ...]  # the holder's class name, and then attribute names, keys and indices
+Found = tuple[Path, Any, Any]  # the object whose attribute it is, if any, and the value
 
 # An attribute is searched breadth first, and taken for data after so many values with no metric.
 _PATIENCE = 2000
@@ -39,8 +40,8 @@ def holders_of(trainer: Any) -> list[object]:
     return [each for each in holders if each is not None]
 
 
-def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tuple[Path, Any]]:
-    """Each value that ``holders`` lead to, with a path. It does not look inside metrics."""
+def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[Found]:
+    """Each value that ``holders`` lead to, with its path and owner. It enters no metric."""
     holders = list(holders)
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     outside = trainer, trainer.strategy, *trainer.loggers, *callbacks, *holders
@@ -51,7 +52,7 @@ def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tup
         for name, value in _attributes(holder):
             path = (*start, name)
             kind: type = type(value)
-            yield path, value
+            yield path, holder, value
             if not _is_leaf(kind) and id(value) not in seen:
                 seen.add(id(value))
                 if issubclass(kind, Module):
@@ -62,17 +63,17 @@ def walk_attributes(trainer: Trainer, holders: Iterable[object]) -> Iterator[tup
 
 def _search(
     start: Path, owner: object, seen: set[int], modules: collections.deque[tuple[Path, Any]]
-) -> Iterator[tuple[Path, Any]]:
+) -> Iterator[Found]:
     """What one attribute holds. The modules in it are added to ``modules``, and not entered."""
     turns, patience = collections.deque(_turns(start, owner)), _PATIENCE
     while turns and patience > 0:
-        parent, items = turns.popleft()
+        parent, holder, items = turns.popleft()
         taken = list(itertools.islice(items, _ITEMS_PER_TURN))
         patience -= len(taken)
         for key, item in taken:
             path = (*parent, key)
             kind: type = type(item)
-            yield path, item
+            yield path, holder, item
             if issubclass(kind, Module):  # a metric is one too
                 patience = _PATIENCE
             if not _is_leaf(kind) and id(item) not in seen:
@@ -82,13 +83,13 @@ def _search(
                 else:
                     turns.extend(_turns(path, item))
         if len(taken) == _ITEMS_PER_TURN:
-            turns.append((parent, items))
+            turns.append((parent, holder, items))
 
 
-def _turns(path: Path, owner: object) -> list[tuple[Path, Iterator[tuple[Any, Any]]]]:
+def _turns(path: Path, owner: object) -> list[tuple[Path, Any, Iterator[tuple[Any, Any]]]]:
     """An object has few attributes and any may matter, so each gets a turn of its own."""
-    turns = [(path, iter([each])) for each in _attributes(owner)]
-    return [*turns, (path, _items(owner))] if issubclass(type(owner), CONTAINERS) else turns
+    turns = [(path, owner, iter([each])) for each in _attributes(owner)]
+    return [*turns, (path, None, _items(owner))] if issubclass(type(owner), CONTAINERS) else turns
 
 
 @functools.lru_cache(1024)

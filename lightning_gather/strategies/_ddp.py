@@ -3,12 +3,14 @@
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
 from lightning_gather.strategies._mixin import GatherStrategyMixin
+from lightning_gather.strategies._names import register_names
 
 
 class GatherDDPStrategy(GatherStrategyMixin, DDPStrategy):  # type: ignore[misc]
     """``DDPStrategy`` with ``GatherStrategyMixin``. It takes the arguments of both.
 
-    Importing it also registers the name ``"ddp_gather"``.
+    Importing it also registers the names ``"ddp_gather"``, ``"ddp_gather_notebook"`` and
+    ``"ddp_gather_find_unused_parameters_true"``.
 
     Examples:
         >>> from lightning import Trainer
@@ -16,9 +18,4 @@ class GatherDDPStrategy(GatherStrategyMixin, DDPStrategy):  # type: ignore[misc]
     """
 
 
-StrategyRegistry.register(
-    "ddp_gather",
-    GatherDDPStrategy,
-    description="DDP with checked collectives and exact evaluation",
-    override=True,
-)
+register_names(StrategyRegistry, GatherDDPStrategy)

@@ -24,7 +24,7 @@ def find_metrics(trainer: Trainer, *, fuse: bool = False) -> list[Metric]:
 def name_metrics(trainer: Trainer, *, fuse: bool) -> dict[str, Metric]:
     """Every metric that the module, a callback or the datamodule leads to, once, by its path."""
     found: dict[int, tuple[str, Metric]] = {}
-    for path, value in walk_attributes(trainer, holders_of(trainer)):
+    for path, _, value in walk_attributes(trainer, holders_of(trainer)):
         if issubclass(type(value), Metric | MetricCollection):
             if fuse:
                 fuse_for_trainer(value)

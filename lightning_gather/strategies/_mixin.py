@@ -1,7 +1,8 @@
-"""The mixin that gives any parallel strategy checked collectives and one device's results."""
+"""The mixin that gives any parallel strategy checked collectives and one process's results."""
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,54 +12,67 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from lightning_gather._comm import LOCAL, current_step, get_context, make_context, use_context
-from lightning_gather._lightning import check_names, global_batches_kept, group_timeout
+from lightning_gather._lightning import group_timeout, has_global_batches, layers_left_unconverted
+from lightning_gather._sharding import checksum
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.strategies._evaluation import (
-    ExactEvaluation,
-    add_advice,
-    warn_of_sent_stand_in,
+from lightning_gather.metrics import (
+    count_copied_states_once,
+    count_loaded_states_once,
+    joined_state_dict,
 )
-from lightning_gather.strategies._logs import LogsByName, add_logging_advice
+from lightning_gather.strategies._direct_calls import DirectCalls
 from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
-from lightning_gather.strategies._sharded_models import ShardedModelMixin
-from lightning_gather.strategies._stacking import gather_and_stack
-from lightning_gather.strategies._training import TrainingMixin
+from lightning_gather.strategies._parts import Options, Parts
+from lightning_gather.strategies._run import drawing
+from lightning_gather.strategies._sharded_models import ShardedModelMixin, saves_own_state_dict
+from lightning_gather.strategies._training import (
+    Progress,
+    Training,
+    check_rows,
+    load_metric_states,
+    save_metric_states,
+)
 
 
-class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
+class GatherStrategyMixin(ShardedModelMixin):
     """Put this in front of a parallel strategy: ``class Mine(GatherStrategyMixin, DDPStrategy)``.
 
-    While the Trainer runs, this package's collectives go among the data-parallel ranks: CUDA
-    tensors through the strategy's NCCL group, and headers and CPU data through a gloo group beside
-    it. The mixin destroys only that gloo group.
+    In every stage, step k is then one process's k-th batch at W times the loader's batch size.
+    This package's collectives go among the data-parallel ranks: CUDA tensors through the strategy's
+    NCCL group, and headers and CPU data through a gloo group beside it.
 
     Args:
-        exact_eval: Shard validation, test and prediction with no repeated sample and the same
-            number of steps on every rank. Training keeps Lightning's sampler, and so does Fabric,
-            which does not say what a loader is for.
+        exact_eval: Count each sample once in validation, test and prediction.
         fuse_metrics: Apply ``fuse_sync`` to the metrics of the module and of the callbacks.
-        exact_train: Count each training sample once an epoch, and give each step the gradient of
-            one process on the ranks' joined batches.
-        sync_logs: Reduce every epoch-level value of ``self.log`` over the ranks, as with
-            ``sync_dist=True``. Without it, early stopping on such a value follows rank 0's samples.
+        exact_train: Count each training sample once an epoch, and give each step one process's
+            gradient. False leaves training's loaders, gradients, draws and layers to Lightning.
+        sync_logs: By default, what the steps log is joined over the ranks, and all take rank 0's
+            value of what is logged at an epoch's end. True reduces that too. With False only
+            ``sync_dist=True`` syncs a value.
         side_group: Make the gloo group. Without it, headers and CPU data go through the GPU, and
             each call waits for the device.
+        seed_draws: Seed each sample's augmentations by its place in the epoch, and give each rank
+            its own random numbers in a step.
+        sync_batchnorm: Let BatchNorm layers in a training step see the rows of all ranks.
         args, kwargs: For the strategy behind the mixin.
     """
 
     # For pickles from before these options.
-    exact_train = sync_logs = False
-    side_group = True
-    _logs: LogsByName | None = None
+    exact_train = side_group = seed_draws = sync_batchnorm = True
+    sync_logs: bool | None = None
+    _parts: Parts | None = None
+    _last_progress: Progress | None = None  # for a checkpoint that is saved after the fit
 
     def __init__(
         self,
         *args: Any,
         exact_eval: bool = True,
         fuse_metrics: bool = True,
-        exact_train: bool = False,
-        sync_logs: bool = False,
+        exact_train: bool = True,
+        sync_logs: bool | None = None,
         side_group: bool = True,
+        seed_draws: bool = True,
+        sync_batchnorm: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -67,8 +81,9 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
         self.exact_train = exact_train
         self.sync_logs = sync_logs
         self.side_group = side_group
+        self.seed_draws = seed_draws
+        self.sync_batchnorm = sync_batchnorm
         self._installed = contextlib.ExitStack()
-        self._evaluation: ExactEvaluation | None = None
         self._data_parallel_group: ProcessGroup | None = None  # None for the world
         self._warned: set[str] = set()
 
@@ -79,6 +94,25 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
         Metric updates, logs and outputs are dropped for you. Ask this before other side effects.
         """
         return current_step().is_stand_in
+
+    @property
+    def launcher(self) -> Any:
+        """One process needs none, and Lightning would refuse its launcher in a notebook."""
+        launcher, cluster = super().launcher, self.cluster_environment
+        if launcher is None or launcher.is_interactive_compatible or cluster is None:
+            return launcher
+        is_alone = len(self.parallel_devices or ()) * self.num_nodes == 1
+        return None if is_alone and not cluster.creates_processes_externally else launcher
+
+    def set_batch_size(self, rows: int) -> None:
+        """State how many rows this rank's loss is a mean over: its samples, or its tokens.
+
+        Call it in ``training_step``, before any ``manual_backward``. It does not communicate, and
+        has no effect without ``exact_train``.
+        """
+        rows = check_rows(rows)
+        if (training := self._exact_training) is not None:
+            training.steps.stated_rows = rows
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -91,68 +125,154 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
             peer_sets = along.reshape(-1, along.shape[-1]).tolist()
         group, timeout = self._data_parallel_group, group_timeout(self)
         made = make_context(group, self.root_device, timeout, peer_sets, self.side_group)
-        self._installed.enter_context(use_context(self._installed.enter_context(made)))
-        self._installed.enter_context(self._training_installed(self._warn))
+        comm = self._installed.enter_context(use_context(self._installed.enter_context(made)))
+        # Now, since the module's setup hook may already ask for the number of steps.
+        if (module := getattr(self, "lightning_module", None)) is not None:  # Fabric has none
+            options = Options(*(getattr(self, name) for name in Options._fields))
+            self._parts = Parts(module.trainer, comm, options, self._warn)
+            self._installed.enter_context(self._parts.installed())
 
     def setup(self, trainer: Trainer) -> None:
-        check_names(trainer)
         self._fuse_all_metrics()
         if self.fuse_metrics:
             self._installed.enter_context(fused_at_first_sync())
-        self._installed.enter_context(global_batches_kept(trainer))
-        comm = get_context()
-        if self.exact_eval and comm.size > 1:
-            self._evaluation = ExactEvaluation(trainer, comm, self.fuse_metrics, self._warn)
-            self._installed.enter_context(self._evaluation.installed())
-        if trainer.world_size > 1:
-            self._logs = LogsByName(trainer, comm, self.sync_logs)
-            self._installed.enter_context(self._logs.installed())
-        super().setup(trainer)
+        training = self._exact_training
+        joins_layers = training is not None and self.sync_batchnorm
+        with layers_left_unconverted(self) if joins_layers else contextlib.nullcontext():
+            super().setup(trainer)
+        count_copied_states_once(trainer.lightning_module, checksum)
+        if self._parts is not None:
+            self._parts.finish_setup()
 
     def setup_module(self, module: Module) -> Any:
         """Fabric's way in."""
         self._fuse(module)
-        return super().setup_module(module)  # type: ignore[misc]
+        return super().setup_module(module)
 
     def setup_module_and_optimizers(self, module: Module, *args: Any, **kwargs: Any) -> Any:
         """Fabric's other way in, which with DeepSpeed does not pass ``setup_module``."""
         self._fuse(module)
         return super().setup_module_and_optimizers(module, *args, **kwargs)  # type: ignore[misc]
 
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if self._parts and self._parts.refuses_global_batches and has_global_batches(dataloader):
+            raise ValueError(
+                "A GlobalBatchSampler gives the ranks parts of different sizes, which only exact "
+                "training weighs. Remove exact_train=False, or the sampler."
+            )
+        return super().process_dataloader(dataloader)
+
+    def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().batch_to_device(*args, **kwargs)
+        finally:
+            if self._parts is not None:
+                self._parts.run.end_transfer()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if (training := self._exact_training) is not None:
+            return training.steps.training_step(super().training_step, *args, **kwargs)
+        output = super().training_step(*args, **kwargs)
+        if self._parts is not None and self._parts.logs is not None:
+            self._parts.logs.end_training_step()
+        return output
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        if (training := self._exact_training) is None:
+            return super().backward(*args, **kwargs)
+        return training.steps.backward(super().backward, *args, **kwargs)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        if (training := self._exact_training) is None:
+            return super().optimizer_step(*args, **kwargs)
+        return training.steps.optimizer_step(super().optimizer_step, *args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with drawing(own=True):
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with drawing(own=True):
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with drawing(own=True):
+            return super().predict_step(*args, **kwargs)
+
     def on_train_start(self) -> None:
         super().on_train_start()
         self._fuse_all_metrics()
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().training_step(*args, **kwargs)
-        if self._logs is not None:
-            self._logs.end_training_step()
-        return output
+        if (training := self._exact_training) is not None:
+            training.start()
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
-        self._start_loop()
+        self._fuse_all_metrics()
+        if self._parts is not None:
+            self._parts.start_validation()
 
     def on_test_start(self) -> None:
         super().on_test_start()
-        self._start_loop()
+        self._fuse_all_metrics()
 
     def on_predict_start(self) -> None:
         super().on_predict_start()
-        self._start_loop()
+        self._fuse_all_metrics()
+
+    def on_validation_end(self) -> None:
+        super().on_validation_end()
+        if self._parts is not None:
+            self._parts.end_validation()
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        add_advice(exception)
-        add_logging_advice(exception)
-        if self._evaluation is not None:
-            self._evaluation.explain_failure()
+        if self._parts is not None:
+            self._parts.explain(exception)
 
     def teardown(self) -> None:
         try:
             super().teardown()
         finally:
             self._uninstall()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """With persistent metric states joined over the ranks. Every rank must call this."""
+        assert self.lightning_module is not None
+        with self._metrics_as_counted():
+            state = super().lightning_module_state_dict()
+            if not self._is_alone:
+                joined = joined_state_dict(self.lightning_module)
+                state.update({key: value for key, value in joined.items() if key in state})
+        return state
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        super().load_model_state_dict(checkpoint, strict=strict)
+        load_metric_states(self.lightning_module, checkpoint)
+        count_loaded_states_once(self.lightning_module)
+        if (training := self._exact_training) is not None:
+            training.load(checkpoint)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric's has other arguments, and no progress."""
+        if (module := getattr(self, "lightning_module", None)) is not None:
+            checkpoint = args[0] if args else kwargs["checkpoint"]
+            with self._metrics_as_counted():
+                if saves_own_state_dict(self) and not self._is_alone:
+                    checkpoint.update(save_metric_states(module))
+                training, progress = self._exact_training, self._last_progress
+                if "optimizer_states" in checkpoint and training is not None:
+                    training.save(checkpoint, self._is_alone)
+                elif "optimizer_states" in checkpoint and progress is not None:
+                    progress.add_to(checkpoint, module.trainer, self._is_alone)
+        super().save_checkpoint(*args, **kwargs)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_alone:
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self._is_alone else super().broadcast(obj, src)
 
     @never_compiled
     def all_gather(
@@ -168,9 +288,8 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
             return super().all_gather(tensor, group, sync_grads)
         if comm.size == self.world_size:  # Lightning passes the world where the user passed None
             comm = get_context()
-        if self.in_stand_in_step:
-            warn_of_sent_stand_in("self.all_gather", self._warn)
-        return gather_and_stack(comm, tensor, sync_grads)
+        calls = self._parts.run.direct_calls if self._parts else DirectCalls(comm, self._warn)
+        return calls.gather_and_stack(comm, tensor, sync_grads)
 
     def reduce(self, tensor: Any, group: Any | None = None, reduce_op: Any = "mean") -> Any:
         """As the strategy's own, with what ``self.log(sync_dist=True)`` needs to be exact."""
@@ -180,13 +299,36 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
                 tensor = tensor.double()
             if group is None:
                 group = self._data_parallel_group  # or a sum would count each replica
-                if self._evaluation is not None:
-                    self._evaluation.announce("strategy.reduce")
         return super().reduce(tensor, group, reduce_op)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Register nothing: the inherited method would claim the host's names a second time."""
+
+    @property
+    def _exact_training(self) -> Training | None:
+        return None if self._parts is None else self._parts.training
+
+    @property
+    def _is_alone(self) -> bool:
+        """After an exception the other ranks may not come, and a checkpoint must still be saved."""
+        parts = self._parts
+        return (
+            parts is not None
+            and parts.run.trainer.interrupted
+            and not parts.run.meetings.all_ranks_stop
+        )
+
+    def _metrics_as_counted(self) -> contextlib.ExitStack:
+        """A checkpoint may be saved in a stand-in step, or after the groups' teardown."""
+        stack, mesh = contextlib.ExitStack(), None
+        with contextlib.suppress(RuntimeError):  # before the first setup
+            mesh = getattr(self, "device_mesh", None)
+        group = None if mesh is None else mesh["data_parallel"].get_group()
+        stack.enter_context(use_context(get_context(group)))
+        if (training := self._exact_training) is not None:
+            stack.enter_context(training.steps.metrics_as_counted())
+        return stack
 
     def _fuse(self, owner: Module) -> None:
         if self.fuse_metrics:
@@ -197,11 +339,6 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
         if self.fuse_metrics:
             find_metrics(self.lightning_module.trainer, fuse=True)
 
-    def _start_loop(self) -> None:
-        self._fuse_all_metrics()
-        if self._evaluation is not None:
-            self._evaluation.start_loop()
-
     def _warn(self, text: str, topic: str | None = None) -> None:
         """Once for each topic, or else text, over all runs of the Trainer."""
         if (topic or text) not in self._warned:
@@ -209,5 +346,7 @@ class GatherStrategyMixin(TrainingMixin, ShardedModelMixin):
             warnings.warn(f"{type(self).__name__} {text}.", stacklevel=1)
 
     def _uninstall(self) -> None:
-        self._evaluation = self._logs = self._data_parallel_group = None
+        if (training := self._exact_training) is not None:
+            self._last_progress = training.progress
+        self._parts = self._data_parallel_group = None
         self._installed.close()

@@ -91,5 +91,16 @@ def is_model_sharded(strategy: Any) -> bool:
     return is_zero_3 or any(map(is_sharded, strategy.model.modules()))
 
 
+def saves_own_state_dict(strategy: Any) -> bool:
+    """DeepSpeed drops the checkpoint's, and saves its engine's."""
+    return hasattr(strategy, "zero_stage_3")
+
+
+def holds_whole_gradients(strategy: Any) -> bool:
+    """Whether each parameter's ``grad`` is all that an unfinished accumulation consists of."""
+    is_parallel = hasattr(type(strategy), "device_mesh")
+    return not (is_parallel or saves_own_state_dict(strategy) or is_model_sharded(strategy))
+
+
 def _average(comm: CommContext, gradient: Tensor) -> Tensor:
     return comm.all_reduce(gradient.reshape(-1) / comm.size).view_as(gradient)

@@ -64,5 +64,5 @@ class StandInMetrics:
     def _find_owners(self) -> list[Module]:
         kinds = Metric, MetricCollection
         held = walk_attributes(self._trainer, holders_of(self._trainer))
-        members = (x for _, each in held if issubclass(type(each), kinds) for x in each.modules())
+        members = (x for *_, each in held if issubclass(type(each), kinds) for x in each.modules())
         return list({id(each): each for each in members if isinstance(each, kinds)}.values())

@@ -18,11 +18,11 @@ _BATCH_NORM = (
 )
 _UNEVEN = (
     "code that takes all ranks to have the same number of rows. Use local_slice(len(x)) in place "
-    "of an offset of rank * len(x), and exact_train=True or global_mean for a mean over samples."
+    "of an offset of rank * len(x), and GatherDDPStrategy or global_mean for a mean over samples."
 )
 _RANDOM = (
-    "the step draws random numbers, as dropout, noise and masks do. For this check, leave them "
-    "out or draw them in the dataset."
+    "random numbers, as for noise, masks and augmentation. For this check, leave them out, or "
+    "draw them in the dataset, where GatherDDPStrategy seeds them."
 )
 _LOST_GRADIENT = (
     "a gather whose backward pass drops the other ranks' gradients, such as a pasted GatherLayer, "
@@ -32,7 +32,7 @@ _SUM = "a loss that sums over this rank's rows, since DDP averages the ranks. Re
 _SCALED = "a loss or a gradient that is multiplied by the number of ranks. Leave that factor out."
 _LOCAL_LOSS = (
     "a loss that depends on how a batch is split. Use global_mean for a mean over tokens or any "
-    "other count that is not the number of samples, and all_gather for negatives and statistics."
+    "other count that torch's own mean does not take, and all_gather for negatives and statistics."
 )
 _LOCAL_UPDATE = (
     "it is updated from this rank's rows alone. Update it from all_gather, all_reduce or "
@@ -45,7 +45,7 @@ _OPTIMIZER = (
 _START = "make_module does not give the same weights twice. Use torch's global generator."
 _NOT_SYNCED = (
     "it is logged without sync, so each rank reports its own samples. Pass sync_dist=True to "
-    "self.log, or sync_logs=True to the strategy."
+    "self.log, or use GatherDDPStrategy without sync_logs=False."
 )
 _NOT_A_MEAN = (
     "self.log reduces it as a mean over samples, which it is not, or it is computed from what one "

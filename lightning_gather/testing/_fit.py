@@ -1,6 +1,8 @@
 """One fit of the user's module in float64, on one rank and then on several."""
 
+import importlib
 import logging
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -8,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import lightning.pytorch
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
@@ -18,9 +20,9 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_gather._comm import place_in_world
 from lightning_gather.samplers import GlobalBatchSampler
-from lightning_gather.strategies import GatherStrategyMixin
+from lightning_gather.strategies import GatherDDPStrategy
 from lightning_gather.testing._batch_norm import emulate_sync_batch_norm
-from lightning_gather.testing._randomness import SeededSamples, switch_off_dropout
+from lightning_gather.testing._randomness import switch_off_dropout
 from lightning_gather.testing._run import run_on_ranks
 from lightning_gather.testing._trace import Difference, Report, Trace
 
@@ -37,7 +39,7 @@ _DEFAULTS: dict[str, Any] = {
 @dataclass(frozen=True)
 class Job:
     make_module: Callable[[], LightningModule]
-    make_strategy: Callable[[], Strategy]
+    make_strategy: Callable[[], Strategy] | None
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
     samples: int  # the first so many of the dataset
@@ -78,30 +80,32 @@ def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     torch.set_default_dtype(torch.float64)  # for metric states and logged values too
     seed_everything(0)
-    module, strategy = job.make_module(), job.make_strategy()
-    if not isinstance(module, LightningModule):
-        raise TypeError(
-            f"make_module must return a LightningModule, but gave a {type(module).__name__}."
-        )
-    is_ours = isinstance(strategy, GatherStrategyMixin)
+    module = job.make_module()
+    package, default_strategy = _package_of(module)
+    strategy = (job.make_strategy or default_strategy)()
+    is_ours = getattr(strategy, "exact_train", False) and getattr(strategy, "exact_eval", False)
     if not is_ours and min(job.batch_size, job.samples) < job.ranks:
         raise ValueError(
             f"{type(strategy).__name__} needs a sample on every rank, so batch_size and the "
             f"dataset's length must be at least {job.ranks}."
         )
     trace, options = Trace(folder, is_reference), _DEFAULTS | job.trainer_options
-    trainer = Trainer(
+    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    trainer = package.Trainer(
         accelerator="cpu",
         devices=place_in_world()[1],
         strategy=strategy,
         precision="64-true",
         use_distributed_sampler=is_ours,
         # Not that of a cluster which the caller happens to run in.
-        plugins=[LightningEnvironment(), *_listed(options.pop("plugins", None))],
+        plugins=[
+            environments.LightningEnvironment(),
+            *_listed(options.pop("plugins", None)),
+        ],
         callbacks=[_Changes(job), *_listed(options.pop("callbacks", None)), trace],
         **options,
     )
-    validates = is_overridden("validation_step", module, LightningModule)
+    validates = is_overridden("validation_step", module, package.LightningModule)
     trainer.fit(
         module, _make_loader(job, is_ours), _make_loader(job, is_ours) if validates else None
     )
@@ -118,7 +122,7 @@ class _Changes(Callback):
         set_up = trainer.strategy.setup
 
         def change_and_set_up(trainer: Trainer) -> None:
-            emulate_sync_batch_norm(pl_module, self._job.sync_batchnorm)
+            emulate_sync_batch_norm(pl_module, self._job.sync_batchnorm, trainer.strategy)
             if not self._job.keeps_dropout:
                 switch_off_dropout(pl_module)
             set_up(trainer)
@@ -129,7 +133,20 @@ class _Changes(Callback):
 def _make_loader(job: Job, has_stand_ins: bool) -> DataLoader[Any]:
     drops_last = not has_stand_ins and job.samples % job.batch_size < job.ranks
     batches = GlobalBatchSampler(BatchSampler(range(job.samples), job.batch_size, drops_last))
-    return DataLoader(SeededSamples(job.dataset), batch_sampler=batches, collate_fn=job.collate_fn)
+    own = batches if has_stand_ins else list(batches)  # this rank's parts, for any strategy
+    return DataLoader(job.dataset, batch_sampler=own, collate_fn=job.collate_fn)
+
+
+def _package_of(module: object) -> tuple[Any, Callable[[], Strategy]]:
+    """``lightning.pytorch`` or ``pytorch_lightning``, and our strategy for it."""
+    if isinstance(module, LightningModule):
+        return lightning.pytorch, GatherDDPStrategy
+    if isinstance(module, getattr(sys.modules.get("pytorch_lightning"), "LightningModule", ())):
+        strategies = importlib.import_module("lightning_gather.strategies.pl")
+        return sys.modules["pytorch_lightning"], strategies.GatherDDPStrategy
+    raise TypeError(
+        f"make_module must return a LightningModule, but gave a {type(module).__name__}."
+    )
 
 
 def _listed(given: Any) -> list[Any]:

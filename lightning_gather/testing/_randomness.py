@@ -6,26 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
-from torch.utils.data import Dataset
-
-
-class SeededSamples(Dataset[Any]):
-    """Gives each sample the same augmentations, whichever rank loads it."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        with isolate_rng(include_cuda=False):
-            random.seed(index)
-            np.random.seed(index)
-            torch.default_generator.manual_seed(index)
-            return self._dataset[index]
 
 
 def generator_states() -> tuple[Any, ...]:

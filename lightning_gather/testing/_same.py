@@ -1,6 +1,5 @@
 """The one call that checks a LightningModule on several ranks."""
 
-import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -9,7 +8,6 @@ from lightning.pytorch.strategies import Strategy
 from torch.nn import Module
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gather.strategies import GatherDDPStrategy
 from lightning_gather.testing._diagnosis import explain
 from lightning_gather.testing._fit import Job, fit_both_ways
 from lightning_gather.testing._run import check_count
@@ -36,12 +34,12 @@ def assert_same_on_ranks(
 
     Args:
         make_module: Makes the module, after a seed is set. A class or a lambda will do.
-        dataset: Map-style. It is read in order, and a sample's augmentations depend on its index.
+        dataset: Map-style. It is read in order.
         batch_size: Of all ranks together. Choose one that ``ranks`` does not divide, since many
             faults show only on uneven batches.
         ranks: The number of processes.
         collate_fn: As for a ``DataLoader``.
-        make_strategy: Makes the strategy; by default ``GatherDDPStrategy(exact_train=True)``.
+        make_strategy: Makes the strategy; by default ``GatherDDPStrategy()``.
         timeout: Seconds until a fit counts as hanging.
         trainer_options: For the Trainer. ``sync_batchnorm=True`` works here, though not on a CPU
             otherwise.
@@ -63,8 +61,8 @@ def assert_same_on_ranks(
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     _check_factory("make_module", make_module, Module)
-    make_strategy = make_strategy or functools.partial(GatherDDPStrategy, exact_train=True)
-    _check_factory("make_strategy", make_strategy, Strategy)
+    if make_strategy is not None:
+        _check_factory("make_strategy", make_strategy, Strategy)
     _check_dataset(dataset)
     check_count("batch_size", batch_size)
     check_count("ranks", ranks)

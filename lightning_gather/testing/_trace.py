@@ -1,6 +1,8 @@
 """Records one process's fit in files, and compares a fit on ranks with it as it goes."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gather._lightning import step_keys
+from lightning_gather._lightning import enclosed, step_keys
 from lightning_gather.testing._batch_norm import local_batch_norms
 from lightning_gather.testing._comparison import Mismatch, first_mismatch
 from lightning_gather.testing._randomness import dropout_layers, generator_states
@@ -45,14 +47,18 @@ class Trace(Callback):
         self.report = Report()
         self._folder, self._is_reference = folder, is_reference
         self._position, self._step = 0, -1
-        self._generators: tuple[Any, ...] = ()
+        self._generators: tuple[Any, ...] | None = None  # after the latest step
+        self._patches = contextlib.ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check("parameter", None, _whole(pl_module.named_parameters()))
+        watching = functools.partial(self._watching_draws, pl_module)
+        self._patches.enter_context(enclosed(pl_module, "training_step", watching))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._step += 1
-        self._generators = generator_states()
+        if self._generators not in (None, generator_states()):  # a dataset that nothing seeds
+            self.report.draws_random_numbers = True
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -76,13 +82,14 @@ class Trace(Callback):
         report = self.report
         if isinstance(outputs, Mapping) and "loss" in outputs and not _is_stand_in(trainer):
             report.losses[self._step] = float(outputs["loss"])
-        if not report.draws_random_numbers and generator_states() != self._generators:
-            report.draws_random_numbers = True
-            report.dropouts = dropout_layers(pl_module)
-        report.batch_norms = report.batch_norms or local_batch_norms(pl_module)
+        self._generators = generator_states()
+        report.batch_norms = report.batch_norms or local_batch_norms(pl_module, trainer.strategy)
         # DDP gives all ranks rank 0's buffers, and checkpoints hold those.
         self._check("buffer", self._step, _whole(pl_module.named_buffers()), trainer.is_global_zero)
         self._check("parameter", self._step, _whole(pl_module.named_parameters()))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._generators = None
 
     def check_logs(self, trainer: Trainer) -> None:
         """Call this after the fit."""
@@ -90,6 +97,14 @@ class Trace(Callback):
         logs = _whole(each for each in trainer.callback_metrics.items() if each[0] not in of_steps)
         self.report.logs = logs
         self._check("logged value", None, logs, may_lack=not trainer.is_global_zero)
+
+    @contextlib.contextmanager
+    def _watching_draws(self, module: LightningModule) -> Iterator[None]:
+        before = generator_states()
+        yield
+        if generator_states() != before:
+            self.report.draws_random_numbers = True
+            self.report.dropouts = self.report.dropouts or dropout_layers(module)
 
     def _check(
         self,

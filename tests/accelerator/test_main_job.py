@@ -21,9 +21,9 @@ def train_and_test():
     images = torch.tensor(example["load_digits"]().images / 16, dtype=torch.float32)
     torch.manual_seed(0)
     model, outputs = example["HalvesCLIP"](), GatherOutputs("test")
-    strategy = GatherDDPStrategy(exact_train=True, timeout=GROUP_TIMEOUT)
+    strategy = GatherDDPStrategy(timeout=GROUP_TIMEOUT)
     trainer = device_trainer(strategy, callbacks=[outputs], max_epochs=15)
-    training = DataLoader(TensorDataset(images[:239], torch.arange(239)), 240 // get_world_size())
+    training = DataLoader(TensorDataset(images[:239]), 240 // get_world_size())
     with counting() as seen:
         trainer.fit(model, training)
     (scores,) = trainer.test(model, DataLoader(TensorDataset(images[240:341]), 20), verbose=False)

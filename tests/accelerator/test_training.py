@@ -40,9 +40,15 @@ def streams(*lengths):
     return DataLoader(Stream(ROWS[: sum(lengths)].split(lengths)[get_rank()]), 2)
 
 
-def waits_of(loader, exact):
+class Classifier(Encoder):
+    def training_step(self, x):
+        labels = (x[:, 0] > 0).long() - (x[:, 1] > 0.5).long()
+        return nn.functional.cross_entropy(self.layers(x), labels, ignore_index=-1)
+
+
+def waits_of(loader, exact, model=None):
     with host_waits() as waits:
-        fit(Encoder(), loader, exact)
+        fit(model or Encoder(), loader, exact)
     return len(waits)
 
 
@@ -52,7 +58,10 @@ def count_waits():
     return {
         "even": [waits_of(DataLoader(ROWS[:count], 2), False) for count in (12, 20)],
         "exact": [waits_of(DataLoader(ROWS[:count], 2), True) for count in (9, 17)],
-        "streams": [waits_of(streams(count, 3), False) for count in (6, 10)],
+        "layers and tokens": [
+            waits_of(DataLoader(ROWS[:count], 2), True, Classifier(nn.BatchNorm1d))
+            for count in (10, 18)
+        ],
         "exact streams": [waits_of(streams(3, count), True) for count in (6, 10)],
     }
 
@@ -78,4 +87,15 @@ def train_with_batch_norm():
 def test_a_stand_in_adds_nothing_to_sync_batch_norm(devices):
     expected = train_with_batch_norm()
     for result in devices.run(train_with_batch_norm, setup="alone"):
+        assert_near(result, expected, 1e-4)
+
+
+def classify():
+    fit(model := Classifier(nn.BatchNorm1d), DataLoader(ROWS[:22], 10 // get_world_size()))
+    return on_host(dict(model.state_dict()))
+
+
+def test_a_count_on_the_device_weighs_its_mean(devices):
+    expected = classify()
+    for result in devices.run(classify, setup="alone"):
         assert_near(result, expected, 1e-4)

@@ -140,13 +140,13 @@ def sometimes_nothing(ids):
 def test_rows_that_match_no_samples_are_not_ordered_silently(ranks):
     outputs, (warning,) = ranks.run(run, loader(6), report=doubled)[0]
     assert outputs["id"].tolist() == list(range(6))
-    assert outputs["twice"].tolist() == [0, 3, 0, 3, 1, 4, 1, 4, 2, 5, 2, 5]
+    assert outputs["twice"].tolist() == [0, 1, 0, 1, 2, 3, 2, 3, 4, 5, 4, 5]
     assert 'outputs["twice"] do not match the samples' in warning
 
 
 def test_a_step_may_return_nothing(ranks):
     outputs, _ = ranks.run(run, loader(9), report=sometimes_nothing)[0]
-    assert outputs.tolist() == [0, 2, 3, 5, 6, 7, 8]
+    assert outputs.tolist() == list(range(2, 9))
 
 
 @pytest.mark.parametrize(("strategy", "stage"), [("ours", "predict"), ("stock", "test")])
@@ -177,13 +177,16 @@ def backwards_loader():
     return DataLoader(range(7), batch_sampler=Backwards(range(7), 2, False))
 
 
-@pytest.mark.parametrize("make_loader", [lambda: DataLoader(Stream(), 2), backwards_loader])
-def test_an_unknown_order_warns_unless_ids_decide(ranks, make_loader):
-    (outputs, warned), *others = ranks.run(run, make_loader())
+@pytest.mark.parametrize(
+    ("make_loader", "strategy"),
+    [(lambda: DataLoader(Stream(), 2), "ours"), (backwards_loader, "stock")],
+)
+def test_an_unknown_order_warns_unless_ids_decide(ranks, make_loader, strategy):
+    (outputs, warned), *others = ranks.run(run, make_loader(), strategy)
     assert outputs["id"].tolist() in ([4, 0, 3, 1, 2, 6, 5, 0], [6, 0, 3, 0, 1, 4, 1, 2, 5])
     assert ["order cannot be known" in text for text in warned] == [True]
     assert [warned for _, warned in others] == [[], []]
-    results = ranks.run(run, make_loader(), id_key="name")
+    results = ranks.run(run, make_loader(), strategy, id_key="name")
     assert_same(results, [(per_sample(torch.arange(7)), [])] * 3)
 
 
@@ -191,14 +194,15 @@ def of_both(batch):
     return torch.stack(batch, 1)
 
 
-def run_combined(sizes):
-    return run(CombinedLoader([loader(size) for size in sizes], "min_size"), report=of_both)
+def run_combined(sizes, strategy="ours"):
+    combined = CombinedLoader([loader(size) for size in sizes], "min_size")
+    return run(combined, strategy, report=of_both)
 
 
 def test_combined_loaders_have_an_order_if_their_layouts_are_equal(ranks):
     outputs, warned = ranks.run(run_combined, [7, 7])[0]
     assert (outputs[:, 0].tolist(), warned) == (list(range(7)), [])
-    outputs, (warning,) = ranks.run(run_combined, [6, 12])[0]
+    outputs, (warning,) = ranks.run(run_combined, [6, 12], "stock")[0]
     assert outputs[:, 0].tolist() == [0, 3, 1, 4, 2, 5]
     assert "order cannot be known" in warning
 
@@ -256,10 +260,10 @@ def fail(size, report, **options):
         (10**5, per_sample, {"keys": ["nome"]}, ValueError, "keys names ['nome'], but the step"),
         (10**5, with_a_loss, {"id_key": "first"}, ValueError, "one number or string for each row"),
         (10**5, ragged, {"id_key": "id"}, TypeError, "id_key needs the step to return a dict"),
-        (10**5, unpackable_at_four, {}, TypeError, 'rank 1: outputs["extra"] cannot be gathered'),
+        (10**5, unpackable_at_four, {}, TypeError, 'rank 2: outputs["extra"] cannot be gathered'),
         (10**5, ids_of_nan, {"id_key": "id"}, ValueError, "holds NaN or None"),
         (10**5, ids_of_tensors, {"id_key": "id"}, TypeError, "a list of numbers or strings"),
-        (10**5, later_no_id, {"id_key": "id"}, ValueError, "rank 2: id_key names ['id']"),
+        (10**5, later_no_id, {"id_key": "id"}, ValueError, "rank 1: id_key names ['id']"),
         (7, per_sample, {"dst": 3}, ValueError, "dst must be a rank below 3"),
         (12, ragged, {}, GatherMismatchError, "wrap samples of different sizes in Rows"),
     ],

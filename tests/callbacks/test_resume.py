@@ -157,7 +157,7 @@ def test_a_torn_last_record_is_dropped(tmp_path, tear):
         ({"sizes": (30, 30)}, "another number of loaders"),
         ({"keys": "id"}, "a run with other keys"),
         ({"id_key": "id"}, "another id_key"),
-        ({"batching": {"batch_size": 3}}, "other batches"),
+        ({"batching": {"batch_size": 2, "shuffle": True}}, "other batches"),
         ({"report": lambda ids: {"id": ids}}, "the step now returns ['id', 'step', 'weight']"),
     ],
 )
@@ -281,9 +281,9 @@ GLOBAL_BATCHES = [
 @pytest.mark.parametrize(
     ("report", "options", "first_missing"),
     [
-        (embed, {}, [24, 13, 26]),
-        (gathering, {}, [12, 13, 14]),  # steps that communicate are taken by all ranks or none
-        (embed, {"others": [GatheringInAHook()]}, [12, 13, 14]),
+        (embed, {}, [24, 14, 28]),
+        (gathering, {}, [12, 14, 16]),  # steps that communicate are taken by all ranks or none
+        (embed, {"others": [GatheringInAHook()]}, [12, 14, 16]),
         (gathering, {"sizes": (16,), "batching": {"batch_size": 1}}, [6, 7, 8]),
         (gathering, {"batching": {"batch_sampler": GlobalBatchSampler(GLOBAL_BATCHES)}}, None),
     ],
@@ -297,10 +297,27 @@ def test_a_full_disk_on_one_rank(ranks, tmp_path, report, options, first_missing
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 
-def test_another_number_of_ranks_is_refused(ranks, tmp_path):
-    interrupt(tmp_path / "a.parquet")
-    errors = ranks.run(error_of, predict, tmp_path / "a.parquet")
-    assert "another number of ranks" in the_same_error(errors, ValueError)
+def without_steps(path):
+    return {name: column for name, column in read(path).items() if name != "step"}
+
+
+def test_it_resumes_on_any_number_of_ranks(ranks, tmp_path):
+    predict(whole := tmp_path / "whole" / "a.parquet", sizes=(47,))
+    path, options = tmp_path / "cut" / "a.parquet", {"sizes": (47,)}
+    interrupt(path, 5, **options)
+    for world, sample in (3, 24), (2, 36):
+        ranks.run(error_of, predict, path, failing_from(sample), world=world, **options)
+    assert predict(path, batching={"batch_size": 5}, **options) == [list(range(34, 47))]
+    assert (without_steps(path), os.listdir(path.parent)) == (without_steps(whole), ["a.parquet"])
+
+
+def failing_from(sample):
+    def fail(ids):
+        if all_gather(ids).max() >= sample:
+            raise ZeroDivisionError
+        return embed(ids)
+
+    return fail
 
 
 def kill_self(*args):
@@ -344,8 +361,8 @@ def die(path, rank, moment):
 def test_a_killed_rank_loses_two_steps_at_most(ranks, tmp_path):
     ranks.run(predict, tmp_path / "whole" / "a.parquet", world=2)
     for rank, moment, missing in [
-        (1, "a step", range(13, 30, 2)),
-        (0, "a record", range(4, 30, 2)),
+        (1, "a step", [x for x in range(14, 30) if x % 4 > 1]),
+        (0, "a record", [x for x in range(4, 30) if x % 4 < 2]),
         (0, "the final write", []),
         (1, "the final write", []),
         (0, "the rename", []),
@@ -355,6 +372,8 @@ def test_a_killed_rank_loses_two_steps_at_most(ranks, tmp_path):
         ranks.run(die, path, rank, moment, world=2, dying=rank)
         (loaded,) = ranks.run(predict, path, world=2)[rank]
         # A step's record is written while the next step runs.
-        unwritten = [9, 11] if moment == "a step" and 9 in loaded else []
-        assert loaded == [*unwritten, *missing], moment
+        unwritten = [10, 11] if moment == "a step" and 10 in loaded else []
+        # The last two rows go to rank 0, and rank 1 loads them in case it must stand in.
+        stand_in = [28, 29] if moment == "a step" else []
+        assert loaded == [*unwritten, *missing, *stand_in] or (rank and loaded == [28, 29]), moment
         assert contents(path.parent) == contents(tmp_path / "whole"), moment

@@ -4,7 +4,7 @@ import runpy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from lightning_gather.strategies import GatherDDPStrategy
 from tests.checks import assert_close
@@ -26,13 +26,13 @@ def train_the_main_jobs_module():
     """Each epoch's last batch has two samples, so a third rank takes a stand-in step."""
     example = runpy.run_path(str(EXAMPLES / "clip_digits.py"))
     images = torch.tensor(example["load_digits"]().images[:122] / 16)
-    numbered = TensorDataset(images, torch.arange(len(images)))
+    noisy = example["Noisy"](images)
     torch.manual_seed(0)
     model = example["HalvesCLIP"]().double()
     before = model.top[1].weight.detach().clone()
     torch.manual_seed(dist.get_rank())
-    trainer = make_trainer(GatherDDPStrategy(exact_train=True, timeout=GROUP_TIMEOUT), max_epochs=3)
-    trainer.fit(model, DataLoader(numbered, 60 // dist.get_world_size(), shuffle=True))
+    trainer = make_trainer(GatherDDPStrategy(timeout=GROUP_TIMEOUT), max_epochs=3)
+    trainer.fit(model, DataLoader(noisy, 60 // dist.get_world_size(), shuffle=True))
     assert (model.top[1].weight - before).abs().max() > 0.01
     return model.state_dict()
 

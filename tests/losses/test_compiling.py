@@ -166,7 +166,7 @@ class Model(L.LightningModule):
 
 def fit(towers, data, batch_size):
     model = Model(whole(towers) if dist.is_initialized() else towers)
-    strategy = GatherDDPStrategy(exact_train=True, timeout=GROUP_TIMEOUT)
+    strategy = GatherDDPStrategy(timeout=GROUP_TIMEOUT)
     make_trainer(strategy, precision="64-true").fit(model, DataLoader(data, batch_size))
     return towers.state_dict()
 

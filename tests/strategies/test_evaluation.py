@@ -5,7 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from torchmetrics import SumMetric
 
 from lightning_gather import all_gather
@@ -95,19 +95,6 @@ def test_a_loader_that_was_sharded_can_be_used_again(ranks):
     assert ranks.run(predict_on_used_loaders) == [(sorted([*range(7), *range(4)]), expected)] * 3
 
 
-class Reversed(BatchSampler):
-    def __iter__(self):
-        return reversed(list(super().__iter__()))
-
-
-def test_a_custom_batch_sampler_gets_one_warning(ranks):
-    loader = DataLoader(range(7), batch_sampler=Reversed(range(7), 2, drop_last=False))
-    (_, seen, _, (warning,)), *others = ranks.run(evaluate, [loader, loader])
-    assert set(seen) == set(range(7))
-    assert "use a map-style dataset and a batch_size" in warning
-    assert [warned for *_, warned in others] == [[], []]
-
-
 def fit():
     model, trainer = Judge(), make_trainer(max_epochs=2, enable_progress_bar=True)
     trainer.fit(model, DataLoader(range(7), 2), [DataLoader(range(2), 2), DataLoader(range(4), 1)])
@@ -116,9 +103,9 @@ def fit():
 
 
 @BOTH_GRAD_MODES
-def test_a_fit_validates_exactly_and_trains_on_lightnings_sampler(ranks, backend):
+def test_a_fit_counts_each_sample_once(ranks, backend):
     results = ranks.run(fit, world_backend=backend)
-    assert results == [(2 * 9, [0, 0, 1, 1, 2, 3], [0.5, 1.5])] * 3
+    assert results == [(2 * 7, [0, 0, 1, 1, 2, 3], [0.5, 1.5])] * 3
 
 
 class Recorder(BasePredictionWriter):
@@ -153,9 +140,9 @@ def predict(size, batch_size):
 @pytest.mark.parametrize(
     ("size", "batch_size", "expected"),
     [
-        (7, 2, [[[0, 3], [6]], [[1], [4]], [[2], [5]]]),
+        (7, 2, [[[0, 1], [6]], [[2, 3]], [[4, 5]]]),
         (4, 1, [[[0], [3]], [[1]], [[2]]]),
-        (2, 2, [[[0]], [[1]], []]),
+        (2, 2, [[[0, 1]], [], []]),
     ],
 )
 def test_predictions_hold_no_stand_in(ranks, size, batch_size, expected):
@@ -203,13 +190,12 @@ def run_with_side_effects():
     values = [logged[key] for key in ("by_callback", "also_on_step_epoch", "unsynced")]
     assert values == pytest.approx([0.5, 0.5, 1])
     assert callback.count.compute() == 2 * 2
-    return model.careful, warned
+    return model.careful, torch.cat(model.careless["ids"]).tolist(), warned
 
 
-def test_hooks_log_exactly_and_a_list_that_grows_gets_one_warning(ranks):
-    first, second, (careful, (warning,)) = ranks.run(run_with_side_effects)
-    assert (first, second, careful) == (([0, 0], []), ([1, 1], []), [])
-    assert "out of Keeping.careless, so" in warning
+def test_hooks_log_exactly_and_a_list_that_they_fill_has_each_row_once(ranks):
+    own = [0, 1, 0, 1]
+    assert ranks.run(run_with_side_effects) == [(own, own, []), ([], [], []), ([], [], [])]
 
 
 class Pairing(Judge):
@@ -232,8 +218,6 @@ def evaluate_unusual_steps(batch_size):
     ]
 
 
-def test_combined_loaders_and_dataloader_iter_are_exact_or_warn(ranks):
-    assert ranks.run(evaluate_unusual_steps, 2) == [[(list(range(7)), [])] * 2] * 3
-    combined, (_, (of_fetching,)) = ranks.run(evaluate_unusual_steps, 1)[0]
-    assert combined == (list(range(7)), [])
-    assert "takes dataloader_iter" in of_fetching
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_combined_loaders_and_dataloader_iter(ranks, batch_size):
+    assert ranks.run(evaluate_unusual_steps, batch_size) == [[(list(range(7)), [])] * 2] * 3

@@ -4,7 +4,7 @@ import gc
 
 from torch.utils.data import DataLoader
 
-from tests.strategies.training.models import Towers, fit
+from tests.strategies.training.models import Towers, fit, strategy
 
 
 def collect_garbage(worker):
@@ -16,7 +16,7 @@ def fork_after_a_fit():
     gc.disable()
     try:
         for exact in False, True:
-            fit(Towers(), DataLoader(range(4), 2), exact)
+            fit(Towers(), DataLoader(range(4), 2), using=strategy(exact_train=exact))
         loader = DataLoader(range(1), num_workers=1, timeout=20, worker_init_fn=collect_garbage)
         assert len(list(loader)) == 1
     finally:

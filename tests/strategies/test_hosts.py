@@ -1,7 +1,12 @@
 """The mixin in front of strategies other than Lightning's DDP."""
 
+import pathlib
+import re
+from unittest import mock
+
 import lightning as L
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import FSDPStrategy
@@ -10,8 +15,8 @@ from torch.utils.data import DataLoader
 from lightning_gather import GatherMismatchError, all_gather
 from lightning_gather._comm._groups import get_context
 from lightning_gather.callbacks import GatherOutputs
-from lightning_gather.strategies import GatherStrategyMixin
-from tests.checks import error_of, the_same_error
+from lightning_gather.strategies import GatherDDPStrategy, GatherStrategyMixin
+from tests.checks import error_of
 from tests.strategies.models import GatherModelParallel, Judge, Judging, evaluate, stream
 from tests.trainers import LiveRanks, make_trainer
 
@@ -86,32 +91,19 @@ def shard_over_streams(version):
         )
         return evaluate(loader, "test", strategy, model)[1]
 
-    assert run(stream(2, 0, 1)) == [0, 1, 2]
-    return error_of(run, stream(4, 4, 2))
+    return run(stream(2, 0, 1)), run(stream(4, 4, 2))
 
 
 @pytest.mark.parametrize("version", [1, pytest.param(2, marks=FSDP2_ON_CPU)])
-def test_a_sharded_model_with_unequal_steps_is_an_error(ranks, version):
-    message = the_same_error(ranks.run(shard_over_streams, version), GatherMismatchError)
-    assert "sharded model on ranks 0-1 but the end of dataloader 0 on rank 2" in message
+def test_a_sharded_model_over_unequal_streams(ranks, version):
+    assert ranks.run(shard_over_streams, version) == [([0, 1, 2], list(range(10)))] * 3
 
 
 def run_with_pytorch_lightning():
-    import pytorch_lightning as pl
-    from pytorch_lightning.plugins import environments
-
-    class Strategy(GatherStrategyMixin, pl.strategies.DDPStrategy):
-        pass
-
     class Module(Judging, pl.LightningModule):
         pass
 
-    class Environment(environments.LightningEnvironment):
-        creates_processes_externally, local_rank = True, LiveRanks.local_rank
-
-    model = Module()
-    options = {"logger": False, "enable_checkpointing": False, "plugins": Environment()}
-    trainer = pl.Trainer(accelerator="cpu", devices=3, strategy=Strategy(), **options)
+    model, trainer = Module(), make_trainer(package=pl)
     logged = trainer.test(model, LOADERS, verbose=False)
     predicted = torch.cat([torch.empty(0), *trainer.predict(model, DataLoader(range(2), 2))])
     assert all_gather(predicted).tolist() == [0, 1]
@@ -120,6 +112,16 @@ def run_with_pytorch_lightning():
 
 def test_pytorch_lightnings_ddp(ranks):
     assert_as_one_device(ranks.run(run_with_pytorch_lightning))
+
+
+@pytest.mark.parametrize("package", [L.pytorch, pl])
+def test_the_registered_names(package):
+    def strategy(name):
+        return package.Trainer(accelerator="cpu", devices=2, strategy=f"ddp_gather{name}").strategy
+
+    assert isinstance(strategy(""), GatherStrategyMixin)
+    assert strategy("_notebook").launcher.is_interactive_compatible
+    assert strategy("_find_unused_parameters_true")._ddp_kwargs["find_unused_parameters"]
 
 
 class GatherFabricDDP(GatherStrategyMixin, L.fabric.strategies.DDPStrategy):
@@ -146,3 +148,17 @@ def run_with_fabric():
 
 def test_fabrics_ddp(ranks):
     assert ranks.run(run_with_fabric) == [([0, 2, 2, 2], [6, 6], GatherMismatchError)] * 3
+
+
+def test_the_readmes_trainer_is_accepted_on_a_mac_and_in_a_notebook():
+    readme = pathlib.Path(__file__).parents[2] / "README.md"
+    connector = "lightning.pytorch.trainer.connectors.accelerator_connector"
+    (line,) = re.findall(r"^trainer = (.*?\))\ntrainer.fit", readme.read_text("utf-8"), re.M | re.S)
+    scope = {"L": L, "GatherDDPStrategy": GatherDDPStrategy, "device": "cpu", "outputs": []}
+    with (
+        mock.patch(f"{connector}.MPSAccelerator.is_available", return_value=True),
+        mock.patch(f"{connector}._IS_INTERACTIVE", True),
+    ):
+        assert eval(line, scope).strategy.launcher is None
+        with pytest.raises(ValueError, match="MPS"):
+            L.Trainer(strategy=GatherDDPStrategy())

@@ -93,7 +93,7 @@ def values_by_step(loader):
     ("size", "batch_size", "by_step"), [(5, 2, [[2, 4]]), (5, 1, [[1, 2], [3.5, 4]])]
 )
 def test_a_steps_value_is_that_of_the_joined_batches(ranks, size, batch_size, by_step):
-    for seen, logged in ranks.run(values_by_step, numbers(size, batch_size)):
+    for seen, logged in ranks.run(values_by_step, numbers(size, batch_size))[:2]:
         assert seen == [pytest.approx(values) for values in by_step]
         assert logged == pytest.approx({"mean": 2, "mean_epoch": 2})
 
@@ -151,7 +151,7 @@ class Improving(Scripted):
         self.log("loss", (slope * self.current_epoch).double().mean())
 
 
-def stop_early(sync_logs):
+def stop_early(sync_logs=None):
     stopping = EarlyStopping("loss", patience=1)
     strategy = GatherDDPStrategy(sync_logs=sync_logs)
     trainer = make_trainer(strategy, callbacks=[stopping], max_epochs=4)
@@ -159,9 +159,9 @@ def stop_early(sync_logs):
     return trainer.current_epoch, trainer.callback_metrics["loss"].item()
 
 
-def test_sync_logs_makes_early_stopping_follow_all_samples(ranks):
-    assert stop_early(False) == (4, pytest.approx(-0.6))
-    assert ranks.run(stop_early, True) == [(4, pytest.approx(-0.6))] * 3
+def test_early_stopping_follows_all_samples(ranks):
+    assert stop_early() == (4, pytest.approx(-0.6))
+    assert ranks.run(stop_early) == [(4, pytest.approx(-0.6))] * 3
     assert ranks.run(stop_early, False) == [(2, 1), (2, -1), (2, -1)]
 
 
@@ -209,8 +209,9 @@ def log_apart(module, batch):
 
 
 def test_values_that_are_not_synced_stay_with_their_rank(ranks):
-    logged = [values for values, _ in ranks.run(run_script, log_apart, numbers(6, 2))]
-    assert logged == [{"own": mean, "first": mean} for mean in (1.5, 2.5, 3.5)]
+    strategy = GatherDDPStrategy(sync_logs=False)
+    logged = [each for each, _ in ranks.run(run_script, log_apart, numbers(6, 2), "test", strategy)]
+    assert logged == [{"own": mean, "first": mean} for mean in (0.5, 2.5, 4.5)]
 
 
 def log_many(module, batch):

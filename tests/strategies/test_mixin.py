@@ -116,7 +116,7 @@ def test_self_all_gather_is_checked_and_has_one_process_gradient(ranks):
         the_same_error(by_rank, GatherMismatchError) for by_rank in zip(*errors, strict=True)
     )
     assert "(2, 3) on ranks 0-1 but torch.float32 of shape (3, 2) on rank 2" in shapes
-    assert "lightning_gather.all_gather joins different numbers of rows" in sizes
+    assert "Use lightning_gather.all_gather" in sizes
     assert "int32" in dtypes
     assert "sync_grads=True" in modes
 

@@ -6,7 +6,6 @@ import pickle
 import types
 
 import pytest
-from lightning.pytorch.overrides import distributed
 
 from lightning_gather import _lightning
 from lightning_gather._lightning import _names, check_names, overridden
@@ -26,32 +25,34 @@ def remove(patch, owner, name):
 
 def test_each_declared_name_is_there_and_would_be_missed():
     trainer = make_trainer()
-    check_names(trainer)
-    for path in _names._paths:
+    features = set().union(*_names._paths.values())
+    for path, needing in _names._paths.items():
         *parents, name = path.split(".")
         owner = trainer
         for parent in parents:
             owner = getattr(owner, parent)
         with pytest.MonkeyPatch.context() as patch:
             remove(patch, owner, name)
-            with pytest.raises(RuntimeError, match=f"needs .*{name}.*{TESTED}"):
-                check_names(trainer)
+            for feature in needing:
+                with pytest.raises(RuntimeError, match=f"needs .*{name} for {feature}.*{TESTED}"):
+                    check_names(trainer, feature)
+    for feature in features:
+        check_names(trainer, feature)
 
 
-def run_without(name):
+def run_without_a_name():
     model, trainer = Scripted(), make_trainer(GatherDDPStrategy())
-    owner = trainer.test_loop if name == "_evaluation_step" else distributed
     with pytest.MonkeyPatch.context() as patch:
-        remove(patch, owner, name)
+        remove(patch, trainer.test_loop, "_is_sequential")
         error = error_of(trainer.test, model, numbers(7, 2))
-    assert not hasattr(model, "batch_idx")  # no step has run
+        assert not hasattr(model, "batch_idx")  # no step has run
+        make_trainer(GatherDDPStrategy(exact_eval=False)).fit(model, numbers(7, 2))
     return error
 
 
-@pytest.mark.parametrize("name", ["_evaluation_step", "_IndexBatchSamplerWrapper"])
-def test_a_run_stops_before_its_first_step(ranks, name):
-    message = the_same_error(ranks.run(run_without, name), RuntimeError)
-    assert name in message
+def test_it_stops_only_the_feature_that_needs_it_and_before_the_first_step(ranks):
+    message = the_same_error(ranks.run(run_without_a_name), RuntimeError)
+    assert "_is_sequential for exact_eval" in message
     assert TESTED in message
 
 
@@ -61,11 +62,15 @@ def test_each_private_name_in_use_is_checked():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 used.add(node.attr)
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("require", "overridden"):
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
+                "require",
+                "overridden",
+                "wrapped",
+            ):
                 checked.update(arg.value for arg in node.args if isinstance(arg, ast.Constant))
     private = {name for name in used if name.startswith("_") and not name.endswith("__")}
-    assert "_prepare_dataloader" in private
-    assert private - checked <= {"_asdict", "_draws"}  # a named tuple's, and our sampler's
+    assert "_data_fetcher" in private
+    assert private - checked <= {"_asdict"}  # a named tuple's
 
 
 def test_a_patch_needs_its_name_and_leaves_no_trace():

@@ -50,7 +50,7 @@ class Case:
             batch_size=rng.choice([1, 1, 2, 3, 5, 8]),
             loader=rng.choice(["plain", "shuffled", "global batches"]),
             stage=rng.choice(["validate", "test", "fit"]),
-            style=rng.choice(["sync_dist", "sync_logs", "on_step", "log_dict"]),
+            style=rng.choice(["sync_dist", "default", "on_step", "log_dict"]),
             holder=rng.choice(list(HOLDERS)),
             made_in=rng.choice(["__init__", "setup", "the epoch's start"]),
             communicates=rng.random() < 0.4,
@@ -92,7 +92,7 @@ class Drawn(L.LightningModule):
         if dataloader_idx == 0:
             self.logged.update(batch)
             self.log("metric", self.logged)
-        options = {"sync_dist": case.style != "sync_logs", "on_epoch": True}
+        options = {"sync_dist": case.style != "default", "on_epoch": True}
         if case.style == "on_step":
             for reduction in ("mean", "sum", "max"):
                 value = getattr(batch, reduction)()
@@ -124,7 +124,7 @@ class Drawn(L.LightningModule):
 
 def run_case(case):
     model, loaders = Drawn(case), [case.make_loader(size) for size in case.sizes]
-    trainer = make_trainer(GatherDDPStrategy(sync_logs=case.style == "sync_logs"))
+    trainer = make_trainer(GatherDDPStrategy())
     with sharding_warnings() as warned:
         if case.stage == "fit":
             trainer.fit(model, DataLoader(range(4)), loaders)

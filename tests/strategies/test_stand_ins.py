@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from lightning_gather import all_gather
+from lightning_gather import all_gather, global_mean
+from lightning_gather.losses import info_nce_loss
 from tests.checks import error_of
 from tests.strategies.models import BOTH_GRAD_MODES, Scripted, numbers, run_script
 from tests.trainers import make_trainer, sharding_warnings
@@ -96,14 +97,13 @@ COLLECTIVES = {
 def communicate_last(module, batch):
     module.means["by class"][0].update(batch)
     if module.batch_idx == "2":
-        module.results.add(str(COLLECTIVES[module.call](module, batch)))
+        module.result = str(COLLECTIVES[module.call](module, batch))
 
 
 def communicate_in_the_last_step(call):
-    state = {"means": {"by class": [MeanMetric()]}, "call": call, "results": set()}
+    state = {"means": {"by class": [MeanMetric()]}, "call": call}
     model, warned = run_test(communicate_last, numbers(7, 1), **state)
-    sent = [text for text in warned if "Scripted.results" not in text]
-    return model.means["by class"][0].compute().item(), model.results, sent
+    return model.means["by class"][0].compute().item(), model.result, warned
 
 
 @BOTH_GRAD_MODES
@@ -122,13 +122,13 @@ def test_a_collective_in_the_last_step_alone_gets_partners(
     means, results, warned = zip(
         *ranks.run(communicate_in_the_last_step, call, world_backend=backend), strict=True
     )
-    assert (means, results) == ((3,) * 3, ({str(result)},) * 3)
+    assert (means, results) == ((3,) * 3, (str(result),) * 3)
     assert [len(each) for each in warned] == [0, is_repeated, is_repeated]
     assert all("its result includes a repeated sample" in text for text in warned[1])
 
 
 def change_everything(module, batch):
-    all_gather(batch)
+    module.communicate(batch)
     module.count += 1
     module.helper.totals["sum"] += batch.sum()
     module.table[0] += 1
@@ -136,17 +136,40 @@ def change_everything(module, batch):
     module.unchanged = [1, 2]
 
 
-def stand_in_with_state():
+def stand_in_with_state(communicate):
     helper = types.SimpleNamespace(totals={"sum": torch.zeros(())})
     state = {"count": 0, "helper": helper, "table": torch.zeros(2).numpy(), "metric": MeanMetric()}
-    return run_test(change_everything, numbers(5, 1), runs=2, **state)[1]
+    model, warned = run_test(change_everything, numbers(5, 1), 2, communicate=communicate, **state)
+    return (model.count, model.table[0], helper.totals["sum"].item()), warned
 
 
 @BOTH_GRAD_MODES
-def test_state_that_cannot_be_restored_gets_one_warning(ranks, backend):
-    first, second, (warning,) = ranks.run(stand_in_with_state, world_backend=backend)
+def test_a_stand_in_is_undone_unless_it_has_gathered_rows(ranks, backend):
+    results = ranks.run(stand_in_with_state, global_mean, world_backend=backend)
+    assert results == [((4, 4, 6), []), ((4, 4, 10), []), ((2, 2, 4), [])]
+    results = ranks.run(stand_in_with_state, all_gather, world_backend=backend)
+    first, second, (warning,) = (warned for _, warned in results)
     assert first == second == []
     assert "out of Scripted.count, Scripted.helper, Scripted.table, so a sample is" in warning
+
+
+def contrast(module, batch):
+    loss = info_nce_loss(batch.sin(), batch.cos(), 5.0)
+    module.log("loss", loss)
+    module.rows.extend(batch[:, 0].tolist())
+
+
+def validate_contrastively():
+    rows = torch.arange(18.0, dtype=torch.float64)[:, None] * torch.arange(1, 4)
+    model, trainer = Scripted(contrast, rows=[]), make_trainer()
+    (logged,) = trainer.validate(model, DataLoader(rows, 8 // trainer.world_size), verbose=False)
+    return logged["loss"], model.rows
+
+
+def test_a_loss_over_the_batch_is_one_devices(ranks):
+    loss, rows = validate_contrastively()
+    losses, by_rank = zip(*ranks.run(validate_contrastively, world=2), strict=True)
+    assert (losses, sorted(by_rank[0] + by_rank[1])) == (pytest.approx([loss] * 2), rows)
 
 
 def make_metric_late(module, batch):

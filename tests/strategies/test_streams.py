@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather import GatherMismatchError, all_gather
 from lightning_gather.callbacks import GatherOutputs
@@ -31,7 +31,7 @@ def test_streams_of_unequal_length_are_exact(ranks, backend):
     )
     for logged, seen, _, _ in results:
         assert (logged, seen) == ([pytest.approx(values) for values in expected], samples)
-    assert [len(warned) for *_, warned in results] == [1, 0, 0]
+    assert not any(warned for *_, warned in results)
 
 
 def fit_and_predict():
@@ -40,14 +40,33 @@ def fit_and_predict():
     with sharding_warnings() as warned:
         trainer.fit(model, DataLoader(range(6), 2), stream(7, 0, 2))
     own = trainer.predict(model, stream(0, 3, 1))
-    return model.samples, len(own), outputs.result("predict").tolist(), len(warned)
+    return model.samples, len(own), outputs.result("predict").tolist(), warned
 
 
 def test_an_empty_stream_in_a_fit_and_in_prediction(ranks):
-    assert ranks.run(fit_and_predict) == [
-        (list(range(9)), batches, [0, 1, 2, 3], warnings)
-        for batches, warnings in [(0, 1), (2, 0), (1, 0)]
-    ]
+    expected = [(list(range(9)), batches, [0, 1, 2, 3], []) for batches in (0, 2, 1)]
+    assert ranks.run(fit_and_predict) == expected
+
+
+class Whole(IterableDataset):
+    def __init__(self, rows, parts_at=None):
+        self.rows, self.parts_at = rows, parts_at
+
+    def __iter__(self):
+        for row in range(self.rows):
+            yield row + 100 * (row == self.parts_at) * torch.distributed.get_rank()
+
+
+def evaluate_one_stream():
+    outputs = GatherOutputs()
+    logged, samples, _, warned = evaluate(DataLoader(Whole(22), 2), callbacks=[outputs])
+    assert samples == outputs.result("test").tolist() == list(range(22))
+    assert (logged[0]["mean"], warned) == (10.5, [])
+    return error_of(evaluate, DataLoader(Whole(22, parts_at=9), 2))
+
+
+def test_a_stream_that_is_the_same_on_all_ranks_counts_once_and_must_stay_the_same(ranks):
+    assert "but now they differ" in the_same_error(ranks.run(evaluate_one_stream), RuntimeError)
 
 
 class Lenient(Judge):
@@ -79,47 +98,25 @@ def evaluate_own_shard_unpadded():
 
 
 def test_it_joins_the_exchange_of_logs_without_exact_evaluation_too(ranks):
-    assert ranks.run(evaluate_own_shard_unpadded) == [1, pytest.approx(2 / 3), 0]
+    assert ranks.run(evaluate_own_shard_unpadded) == [pytest.approx(2 / 3)] * 3
 
 
 class Communicating(Judge):
-    def __init__(self, call):
-        super().__init__()
-        self.call = call
-
     def test_step(self, batch, batch_idx, dataloader_idx=0):
-        if self.call == "all_gather":
-            all_gather(batch)
-        elif self.call == "self.all_gather":
-            self.all_gather(batch.sum())
-        else:
-            self.log("sum", batch.sum() + 0.0, on_step=True, sync_dist=True)
-        return batch
-
-    predict_step = test_step
+        self.log("sum", batch.sum() + 0.0, on_step=True, sync_dist=True, reduce_fx="sum")
+        self.log("joined", all_gather(batch).sum() + 0.0, reduce_fx="max")
 
     def on_test_epoch_end(self):
         """Nothing was updated."""
 
 
-def communicate_in_steps(stage, call):
-    run = getattr(make_trainer(), stage)
-    error = error_of(run, Communicating(call), [stream(2, 2, 1), stream(5, 1, 3), stream(1, 1, 1)])
-    run(
-        Communicating(call), [stream(4, 3, 3), stream(1, 2, 2)]
-    )  # equal steps; the group still works
-    return error
+def communicate_in_steps():
+    (logged,) = make_trainer().test(Communicating(), stream(1, 5, 3), verbose=False)
+    return logged["sum_epoch"], logged["joined"]
 
 
-@pytest.mark.parametrize(
-    ("stage", "call"),
-    [("test", "self.all_gather"), ("test", "self.log"), ("predict", "all_gather")],
-)
-def test_a_collective_in_unequal_steps_is_an_error(ranks, stage, call):
-    message = the_same_error(ranks.run(communicate_in_steps, stage, call), GatherMismatchError)
-    assert f"different calls: {call}" in message
-    assert "on ranks 0, 2 but the end of dataloader 1 on rank 1" in message
-    assert "Give every rank the same number of batches" in message
+def test_steps_may_communicate_after_a_rank_has_run_out(ranks):
+    assert ranks.run(communicate_in_steps) == [(36, 16)] * 3
 
 
 class GatheringLate(Judge):

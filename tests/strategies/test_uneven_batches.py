@@ -87,7 +87,7 @@ def keep_items(module, batch):
 
 def keep_unfused(reduction):
     strategy, state = GatherDDPStrategy(fuse_metrics=False), {"items": Items(reduction)}
-    return run_script(keep_items, numbers(7, 2), strategy=strategy, state=state)[1]
+    return run_script(keep_items, numbers(11, 2), strategy=strategy, state=state)[1]
 
 
 def test_lists_on_which_the_stock_sync_would_abort_get_a_warning_first(ranks):
@@ -112,20 +112,19 @@ def gather_directly():
 def test_a_direct_gather_of_uneven_rows_raises_with_the_cure(ranks, backend):
     errors = ranks.run(gather_directly, world_backend=backend)
     message = the_same_error(errors, GatherMismatchError)
-    assert "4 elements on ranks 0-1 but 3 elements on rank 2" in message
+    assert "3 elements on ranks 0-1 but 2 elements on rank 2" in message
     assert "Use lightning_gather.all_gather" in message
 
 
 def sum_rows(module, batch):
     dist.all_reduce(total := batch.sum())
-    module.log("sum", total, reduce_fx="sum")
+    module.log("sum", total / dist.get_world_size(), reduce_fx="sum")
 
 
-def test_a_direct_collective_of_one_size_runs_with_one_warning(ranks):
-    logged, warned = zip(*ranks.run(run_script, sum_rows, numbers(20, 4)), strict=True)
-    assert logged == ({"sum": 190},) * 3
-    assert [len(each) for each in warned] == [1, 0, 0]
-    assert "the step calls allreduce of torch.distributed directly" in warned[0][0]
+def test_a_direct_collective_of_one_size_runs(ranks):
+    assert (
+        ranks.run(run_script, sum_rows, numbers(20, 4)) == [(pytest.approx({"sum": 190}), [])] * 3
+    )
 
 
 def fit_with_buffers():

@@ -4,6 +4,7 @@ import functools
 
 import lightning as L
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -105,20 +106,9 @@ FAULTS = {
         r"In step 0, .* by [\d.]+%.\nCause: .* local_slice",
     ),
     "a local token mean": (
-        lambda: Model(lambda y, x: over_tokens(y, x, torch.mean)),
+        lambda: Model(lambda y, x: over_tokens(y, x, lambda rows: rows.sum() / len(rows))),
         6,
         "Likely cause: .* Use global_mean for a mean over tokens",
-    ),
-    "dropout and BatchNorm": (
-        lambda: Model(layers=[DROPOUT, BATCH_NORM]),
-        6,
-        r"One cause: dropout \(in net.1\).*\n.*\nCause: BatchNorm \(in net.2\).* the runs agree",
-    ),
-    "a value logged without sync": (
-        lambda: Model(sync_dist=False),
-        8,
-        r"After the fit, the logged value 'size' on rank 0 is [\d.]+, where one process has "
-        r".*\nLikely cause: it is logged without sync",
     ),
     "a local buffer": (
         CountsItsRows,
@@ -137,14 +127,48 @@ def test_a_fault_is_named(fault):
 
 
 def test_the_mended_forms_pass():
-    assert_same_on_ranks(
-        lambda: Model(mended, [BATCH_NORM]), Augmented(), batch_size=8, sync_batchnorm=True
-    )
+    assert_same_on_ranks(lambda: Model(mended, [BATCH_NORM], False), Augmented(), batch_size=8)
+
+
+def test_a_module_of_pytorch_lightning():
+    class Regression(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4))
+
+        def training_step(self, x):
+            return self.net(x).sin().mean()
+
+        configure_optimizers = Model.configure_optimizers
+
+    assert_same_on_ranks(Regression, ROWS, batch_size=7)
+
+
+@pytest.mark.parametrize(
+    ("make_module", "dataset", "message"),
+    [
+        (
+            lambda: Model(layers=[DROPOUT, BATCH_NORM]),
+            ROWS,
+            r"One cause: dropout \(in net.1\).*\n.*\nCause: BatchNorm \(in net.2\).* runs agree",
+        ),
+        (
+            lambda: Model(sync_dist=False),
+            ROWS,
+            r"After the fit, the logged value 'size' on rank 0 is [\d.]+, where one process has "
+            r".*\nLikely cause: it is logged without sync",
+        ),
+        (Model, Augmented(), "Likely cause: random numbers"),
+    ],
+)
+def test_a_fault_under_stock_ddp_is_named(make_module, dataset, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_same_on_ranks(make_module, dataset, batch_size=6, ranks=2, make_strategy=DDPStrategy)
 
 
 def test_a_local_mean_on_uneven_batches_needs_our_strategy():
     assert_same_on_ranks(Model, ROWS[:11], batch_size=5, ranks=2, accumulate_grad_batches=2)
-    with pytest.raises(AssertionError, match="exact_train=True"):
+    with pytest.raises(AssertionError, match="GatherDDPStrategy or global_mean"):
         assert_same_on_ranks(Model, ROWS[:10], batch_size=5, ranks=2, make_strategy=DDPStrategy)
 
 

@@ -3,26 +3,21 @@
 import abc
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gather._comm import LOCAL, CommContext, current_step, get_context
 from lightning_gather._lightning import (
-    Layout,
     check_names,
-    cut,
     empty_ranks_kept_in_step,
-    find_layout,
-    is_plain_batching,
-    may_stray_from_sampler,
-    own_draw,
+    is_dealt,
     running_loaders,
-    unwrapped_batches,
 )
+from lightning_gather._sharding import running_step
 from lightning_gather.callbacks._collecting._collector import Collector, Selection
+from lightning_gather.callbacks._collecting._stock_steps import StockSteps
 
 _Collector = TypeVar("_Collector", bound=Collector)
 _SHUFFLED_APART = (
@@ -38,7 +33,8 @@ _DROPPED_BATCHES = (
 class _Epoch(NamedTuple):
     comm: CommContext
     collectors: Sequence[Any]  # by loader
-    sure_steps: list[int]  # by loader, how many steps every rank is sure to take
+    stock: list[StockSteps]  # by loader, unless the steps tell of themselves
+    sure_steps: list[int]  # of those loaders, how many every rank is sure to take
     due_steps: list[int]  # by loader, this rank's fewest steps if the order is to be trusted
 
 
@@ -69,8 +65,12 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         self._warned: set[str] = set()
         self._installed = contextlib.ExitStack()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made during a run has no part in it."""
+        return vars(self) | {"_epochs": {}, "_installed": contextlib.ExitStack()}
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        check_names(trainer)
+        check_names(trainer, "callbacks")
         self._installed.enter_context(empty_ranks_kept_in_step(trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -98,32 +98,18 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     def _start(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(stage)
         comm, loaders = context_of(trainer), running_loaders(trainer)
-        selections = [
-            Selection(_common_layout(group, comm), self.keys, self.id_key) for group, _ in loaders
-        ]
+        stock = [] if is_dealt(trainer) else [StockSteps(*each, comm) for each in loaders]
         call = self._call(stage, f"start of {len(loaders)} loaders")
         with comm.preparing(call):
+            selections = [Selection(self.keys, self.id_key)] * len(loaders)
             collectors = self._open(stage, trainer, comm, selections)
-        own_steps = [
-            # A stream, or anything else with an __iter__ of its own, may end before its length.
-            max(0, int(min(most, layout.sure_steps)) - collector.earlier_steps)
-            if layout and all(type(loader).__iter__ is DataLoader.__iter__ for loader in group)
-            else int(stage == "train")
-            for (layout, _, _), (group, most), collector in zip(
-                selections, loaders, collectors, strict=True
-            )
-        ]
-        draws = [own_draw(loader) for group, _ in loaders for loader in group]
+        # Under DDP all ranks take the first training step.
+        own_steps = [max(each.sure_steps, stage == "train") for each in stock]
+        draws = [each.draws for each in stock]
         steps_by_rank, draws_by_rank = zip(*comm.handshake(call, [own_steps, draws]), strict=True)
         sure_steps = [min(steps) for steps in zip(*steps_by_rank, strict=True)]
-        trusts_layout = stage != "train" and comm.size > 1 and self.id_key is None
-        due_steps = [
-            _count_real_steps(layout, most)
-            if trusts_layout and layout and any(map(may_stray_from_sampler, group))
-            else 0
-            for (layout, _, _), (group, most) in zip(selections, loaders, strict=True)
-        ]
-        self._epochs[stage] = _Epoch(comm, collectors, sure_steps, due_steps)
+        due_steps = [each.due_steps for each in stock] or [0] * len(loaders)
+        self._epochs[stage] = _Epoch(comm, collectors, stock, sure_steps, due_steps)
         if stage != "train" and comm.rank == 0 and any(each != draws for each in draws_by_rank):
             self._warn(_SHUFFLED_APART)
 
@@ -139,19 +125,27 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     ) -> None:
         if stage not in self._epochs:  # training that resumes in mid-epoch has no start
             self._start(stage, trainer, pl_module)
-        comm, collectors, sure_steps, _ = self._epochs[stage]
+        comm, collectors, stock, sure_steps, due_steps = self._epochs[stage]
         collector: Collector = collectors[dataloader_idx]
-        had_failed = collector.failure is not None
-        if stage == "train" and not getattr(trainer.strategy, "exact_train", False):
-            batch_idx = collector.steps  # in a resumed epoch, Lightning starts the loader anew
-        collector.add(None if current_step().is_stand_in else outputs, batch, batch_idx)
-        is_due = collector.steps <= sure_steps[dataloader_idx] and self._is_check(collector.steps)
+        had_failed, step = collector.failure is not None, None if stock else running_step()
+        if step is None:
+            # In a resumed training epoch, Lightning starts the loader anew.
+            batch_idx = collector.steps if stage == "train" else batch_idx
+            collector.add(outputs, batch, batch_idx, stock[dataloader_idx].share(batch_idx))
+            taken, meets = collector.steps, collector.steps <= sure_steps[dataloader_idx]
+        else:
+            if not current_step().is_stand_in:
+                collector.add(outputs, batch, step.index, step.share)
+            taken, meets = step.index + 1, stage == "train" or not step.has_idle
+            due_steps[dataloader_idx] = step.due_steps
+        is_due = meets and self._is_check(taken)
         if collector.failure is not None and not had_failed and not is_due:
             if comm.size > 1:
                 self._warn(f"an error will be raised once all ranks meet: {collector.failure}")
             # A fault in the very first output, such as a wrong key, strikes every rank that has
             # a batch. The others learn of it in their next call, whichever that is.
-            is_due = comm.size == 1 or not (collector.kept_steps or sure_steps[dataloader_idx])
+            is_alone = not (sure_steps[dataloader_idx] if stock else meets)
+            is_due = comm.size == 1 or (is_alone and not collector.kept_steps)
         if is_due:
             collector.compare(comm, self._call(stage, f"a step of loader {dataloader_idx}"))
 
@@ -162,8 +156,11 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
     def _finish(self, stage: str, trainer: Trainer, pl_module: LightningModule) -> None:
         if stage not in self._epochs:  # training resumed at the very end of an epoch
             return
-        comm, collectors, _, due_steps = self._epochs[stage]
-        if any(each.steps < due for each, due in zip(collectors, due_steps, strict=True)):
+        comm, collectors, *_, due_steps = self._epochs[stage]
+        needs_order = stage != "train" and comm.size > 1 and self.id_key is None
+        if needs_order and any(
+            each.steps < due for each, due in zip(collectors, due_steps, strict=True)
+        ):
             self._warn(_DROPPED_BATCHES)
         try:
             self._deliver(stage, trainer, comm, collectors)
@@ -206,31 +203,3 @@ def context_of(trainer: Trainer) -> CommContext:
             "made no process group, so their outputs cannot be gathered."
         )
     return comm
-
-
-def _count_real_steps(layout: Layout, most: float) -> int:
-    """All but the stand-ins, which the strategy may leave out."""
-    steps = int(min(most, len(layout.batch_sizes)))
-    return steps - sum(layout.is_padding(step) for step in layout.short_steps if step < steps)
-
-
-def _common_layout(loaders: Sequence[Any], comm: CommContext) -> Layout | None:
-    """Loaders that are combined into one batch have an order only if they share their layout."""
-    if not all(getattr(loader, "in_order", True) for loader in loaders):
-        return None
-    first, *others = (
-        find_layout(loader) or (_whole_layout(loader) if comm.size == 1 else None)
-        for loader in loaders
-    )
-    return first if all(other == first for other in others) else None
-
-
-def _whole_layout(loader: Any) -> Layout | None:
-    """On one device the order is at hand, but the layout still tells each batch's size."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
-    batches = unwrapped_batches(loader)
-    if not (isinstance(getattr(batches, "sampler", None), Sized) and is_plain_batching(batches)):
-        return None
-    samples, size = len(batches.sampler), batches.batch_size
-    return Layout(0, 1, samples, cut(samples, size), list(range(0, samples, size)), 1)

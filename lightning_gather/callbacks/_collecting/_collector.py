@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_gather._comm import CommContext
-from lightning_gather._lightning import Layout
+from lightning_gather._sharding import Share
 from lightning_gather._tree import flatten_node, map_columns, num_rows
 from lightning_gather.callbacks._collecting._host_copy import ROOT, copy_to_host
 from lightning_gather.callbacks._collecting._ordering import (
@@ -27,12 +27,13 @@ class StepOutputs(NamedTuple):
     outputs: Any  # a copy on the host; None for a step that gave nothing
     ids: NDArray[Any] | None = None
     sizes: Collection[int] = ()  # the number of samples is one of these
+    positions: NDArray[np.int64] | None = None  # as in a `Share`
+    item: int | None = None
 
 
 class Selection(NamedTuple):
-    """What to take from each step, and how the loader's samples are laid out."""
+    """What to take from each step."""
 
-    layout: Layout | None
     keys: Sequence[Any] | None
     id_key: str | None
 
@@ -43,18 +44,21 @@ class Collector(abc.ABC):
     def __init__(self, selection: Selection, allow_pickle: bool = False) -> None:
         self.failure: Exception | None = None
         self.steps = self.kept_steps = 0  # of this run
-        self.earlier_steps = 0  # that an interrupted run has finished
         self.lists = SampleLists()
         self.id_type: str | None = None  # holds all ids so far
-        self._layout, self._keys, self._id_key = selection
+        self._keys, self._id_key = selection
         self._allow_pickle = allow_pickle
 
-    def add(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def add(self, outputs: Any, batch: Any, batch_idx: int, share: Share) -> None:
         self.steps += 1
-        if self.failure is not None or batch_idx < self.earlier_steps:
+        if self.failure is not None:
             return
         try:
-            step = self._copy(outputs, batch, batch_idx)
+            outputs, ids = self._copy(outputs)
+            sizes = _sizes(batch, share) if ids is None else (len(ids),)
+            step = StepOutputs(
+                batch_idx, outputs, ids, sizes, _as_array(share.positions), share.item
+            )
             self._keep(step)
             self.kept_steps += step.outputs is not None
         except Exception as error:
@@ -96,44 +100,43 @@ class Collector(abc.ABC):
             self.id_type = common_id_type([self.id_type, kind])
 
     def _positions(self, step: StepOutputs, outputs: Any) -> NDArray[np.int64] | None:
-        """Those of the batch's samples, where the loader tells. ``outputs`` is in columns."""
-        # A loader may make batches that its sampler does not.
-        if (layout := self._layout) is None or step.batch_idx >= len(layout.batch_sizes):
-            return None
-        places = layout.positions(step.batch_idx)
-        positions = np.arange(places.start, places.stop, places.step, dtype=np.int64)
-        if not layout.is_unbatched and places and places[-1] < layout.samples:
-            return positions
-        is_padding = positions >= layout.samples
-        if layout.is_unbatched:  # every process meets the same items, of any number of rows
-            rows = _count_first_rows(outputs) if step.ids is None else len(step.ids)
-            positions = positions * _ROWS_PER_ITEM + np.arange(max(rows, 1))
-        return np.where(is_padding, PADDING, positions) if places else None
+        """Those of the batch's samples, where the step tells. ``outputs`` is in columns."""
+        if step.item is None:
+            return step.positions
+        # Every process meets the same items, of any number of rows.
+        rows = max(_count_first_rows(outputs) if step.ids is None else len(step.ids), 1)
+        if step.item == PADDING:
+            return np.full(rows, PADDING)
+        return step.item * _ROWS_PER_ITEM + np.arange(rows)
 
-    def _copy(self, outputs: Any, batch: Any, batch_idx: int) -> StepOutputs:
+    def _copy(self, outputs: Any) -> tuple[Any, NDArray[Any] | None]:
+        """The outputs that are kept, and their ids."""
         # Lightning turns a training step's None into an empty dict.
         if outputs is None or (isinstance(outputs, dict) and not outputs):
-            return StepOutputs(batch_idx, None)
+            return None, None
         if self._id_key is None:
             if self._keys is not None:
                 outputs = _pick(outputs, self._keys, "keys")
-            outputs = copy_to_host(outputs, self._allow_pickle)
-            return StepOutputs(batch_idx, outputs, None, self._sizes(batch, batch_idx))
+            return copy_to_host(outputs, self._allow_pickle), None
         with_ids = _pick(outputs, [self._id_key], "id_key")
         if self._keys is not None:
             outputs = with_ids | _pick(outputs, self._keys, "keys")
         outputs = copy_to_host(outputs, self._allow_pickle)
         ids = _pick(outputs, [self._id_key], "id_key")[self._id_key]
         ids = read_ids(ids, f"id_key {self._id_key!r}")
-        if self._keys is not None:
-            outputs = _pick(outputs, self._keys, "keys")
-        return StepOutputs(batch_idx, outputs, ids, (len(ids),))
+        return outputs if self._keys is None else _pick(outputs, self._keys, "keys"), ids
 
-    def _sizes(self, batch: Any, batch_idx: int) -> Collection[int]:
-        layout = self._layout
-        if layout is None or layout.is_unbatched or batch_idx >= len(layout.batch_sizes):
-            return tuple(possible_sizes(batch))
-        return (layout.batch_sizes[batch_idx],)
+
+def _sizes(batch: Any, share: Share) -> Collection[int]:
+    if share.positions is not None:
+        return (len(share.positions),)
+    return tuple(possible_sizes(batch)) if share.rows is None else (share.rows,)
+
+
+def _as_array(positions: Any) -> NDArray[np.int64] | None:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, dtype=np.int64)
+    return positions
 
 
 def positions_of(positions: NDArray[np.int64] | None, rows: int) -> NDArray[np.int64]:

@@ -92,7 +92,7 @@ class Spool(Collector):
                 self._unsettled.close()
 
     def _keep(self, step: StepOutputs) -> None:
-        self._keep_plain(StepOutputs(step.batch_idx, to_plain(step.outputs), step.ids, step.sizes))
+        self._keep_plain(step._replace(outputs=to_plain(step.outputs)))
 
     def _keep_plain(self, step: StepOutputs) -> None:
         if step.outputs is None:

@@ -1,13 +1,22 @@
 """The hooks by which a writer skips the batches that an interrupted run has finished."""
 
-import functools
+import contextlib
 import inspect
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_gather._lightning import DrawnLoader, first_batches_skipped, keeps_predictions
+from lightning_gather._comm import LOCAL, get_world_context
+from lightning_gather._lightning import (
+    DealtEvaluation,
+    check_names,
+    dealt_evaluation,
+    keeps_predictions,
+    loaders_dealt,
+)
+from lightning_gather._sharding import Cursor, Dealer, Epoch, PlannedPass, Settings
 from lightning_gather._torch_internals import count_collectives, process_groups
 from lightning_gather.callbacks._collecting import CollectingCallback
 from lightning_gather.callbacks._files import Spool
@@ -23,31 +32,30 @@ class ResumableCallback(CollectingCallback[Spool]):
     resume = False
     _resumption: Resumption | None = None  # while a prediction runs
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_resumption"}
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if self.resume:
-            callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-            ours = [each for each in callbacks if isinstance(each, CollectingCallback)]
-            writers = [each for each in ours if "predict" in each.stages]
-            _check_trainer(trainer, pl_module, writers)
-            if self is writers[0]:
-                count = functools.partial(_start_all, writers, trainer)
-                self._installed.enter_context(first_batches_skipped(trainer, count))
+        if not self.resume:
+            return
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        writers = [
+            x for x in callbacks if isinstance(x, CollectingCallback) and "predict" in x.stages
+        ]
+        _check_trainer(trainer, pl_module, writers)
+        if self is not writers[0] or stage != "predict":
+            return
+        if (evaluation := dealt_evaluation(trainer)) is None:  # one device, under any strategy
+            check_names(trainer, "exact_eval")
+            evaluation = DealtEvaluation(trainer, Settings(LOCAL, False, self._warn, self._warn))
+            self._installed.enter_context(evaluation.installed())
+            self._installed.enter_context(loaders_dealt(trainer, evaluation.makers))
+        evaluation.resumer = _Resumer(writers, trainer)
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.resume:
             super().on_predict_epoch_start(trainer, pl_module)
-
-    def on_predict_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._resumption is not None and not self._resumption.spools[dataloader_idx].steps:
-            self._collectives = _count_by_group()
 
     def on_predict_batch_end(
         self,
@@ -58,27 +66,24 @@ class ResumableCallback(CollectingCallback[Spool]):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        """Any collective since the last call counts as the step's, since a hook may make it too."""
-        if self._resumption is None:
+        """The writers' own checks do not count as the step's collectives."""
+        resumer: Any = getattr(dealt_evaluation(trainer), "resumer", None)
+        with contextlib.nullcontext() if resumer is None else resumer.not_watching(dataloader_idx):
             super().on_predict_batch_end(
                 trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
             )
-            return
-        spool, counts = self._resumption.spools[dataloader_idx], _count_by_group()
-        spool.communicates |= None in counts or counts != self._collectives
-        super().on_predict_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
-        self._collectives = _count_by_group() if self._is_check(spool.steps) else counts
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Only now have all writers made their files."""
-        if self._resumption is not None:
-            self._end_resumption(remove=True)
+        self._end_resumption(remove=True)
 
-    def _start_resumed(self, trainer: Trainer, loaders: list[DrawnLoader]) -> list[int]:
-        self._resumption = Resumption(loaders)
+    def _start_resumed(
+        self, trainer: Trainer, dealers: list[Dealer], epochs: list[Epoch]
+    ) -> Resumption:
+        self._resumption = resumption = Resumption(dealers, epochs)
         self._installed.callback(self._end_resumption, remove=False)
         self._start("predict", trainer, trainer.lightning_module)
-        return self._resumption.agree(self._call("predict", "resume"), trainer)
+        return resumption
 
     def _end_resumption(self, *, remove: bool) -> None:
         if (resumption := vars(self).pop("_resumption", None)) is not None:
@@ -88,24 +93,65 @@ class ResumableCallback(CollectingCallback[Spool]):
         return super()._is_check(step) or (self.resume and step % _MOST_STEPS_APART == 0)
 
 
+class _Resumer:
+    """Takes a prediction to the place that all its writers have reached."""
+
+    def __init__(self, writers: list[Any], trainer: Trainer) -> None:
+        self._writers, self._trainer = writers, trainer
+        self._resumptions: list[Resumption] = []
+        self._counts: list[int | None] = []
+
+    def start(
+        self, dealers: list[Dealer], epochs: list[Epoch], restart: Callable[[int, Cursor], Epoch]
+    ) -> None:
+        trainer, first = self._trainer, self._writers[0]
+        # The whole world, since a sharded model's steps communicate beyond the data-parallel ranks.
+        comm = get_world_context() if trainer.world_size > 1 else LOCAL
+        self._resumptions = [x._start_resumed(trainer, dealers, epochs) for x in self._writers]
+        call, skipped = first._call("predict", "resume"), 0
+        for index, epoch in enumerate(epochs):
+            kept = [each.kept[index] for each in self._resumptions]
+            place = min((each.agree(comm, call) for each in kept), key=lambda x: x.rows or x.steps)
+            running = (restart(index, place) if place.steps else epoch).passes[0]
+            finished = [place.steps] * comm.size
+            with comm.preparing(call):
+                own = min(each.count_own_steps(running, place) for each in kept)
+            if isinstance(running, PlannedPass) and comm.size == running.plan.ranks:
+                running.skip(finished := comm.handshake(call, own))
+            with comm.raise_together(call):
+                for each in kept:
+                    each.replay(place, finished[comm.rank])
+            skipped += finished[0]
+        if skipped and trainer.is_global_zero:
+            total = sum(epoch.length or 0 for epoch in epochs)
+            trainer.lightning_module.print(
+                f"Resuming after {skipped:,} of {total:,} batches. To start anew, delete "
+                f"{self._resumptions[0].folder}",
+                file=sys.stderr,
+            )
+        if skipped and keeps_predictions(trainer):
+            first._warn("trainer.predict() will return only the batches that were missing")
+
+    @contextlib.contextmanager
+    def watching(self, dataloader_idx: int) -> Iterator[None]:
+        self._counts = _count_by_group()
+        yield
+        self._note_collectives(dataloader_idx)
+
+    @contextlib.contextmanager
+    def not_watching(self, dataloader_idx: int) -> Iterator[None]:
+        self._note_collectives(dataloader_idx)
+        yield
+        self._counts = _count_by_group()
+
+    def _note_collectives(self, dataloader_idx: int) -> None:
+        counts = _count_by_group()
+        for each in self._resumptions if None in counts or counts != self._counts else ():
+            each.kept[dataloader_idx].spool.communicates = True
+
+
 def _count_by_group() -> list[int | None]:
     return list(map(count_collectives, process_groups()))
-
-
-def _start_all(writers: list[Any], trainer: Trainer, loaders: list[DrawnLoader]) -> list[int]:
-    """For each loader, the batches that every writer has."""
-    by_writer = [writer._start_resumed(trainer, loaders) for writer in writers]
-    skipped = [min(steps) for steps in zip(*by_writer, strict=True)]
-    if any(skipped) and trainer.is_global_zero:
-        total = sum(len(loader.batches) for loader in loaders)
-        trainer.lightning_module.print(
-            f"Resuming after {sum(skipped):,} of {total:,} batches. To start anew, delete "
-            f"{writers[0]._resumption.folder}",
-            file=sys.stderr,
-        )
-    if any(skipped) and keeps_predictions(trainer):
-        writers[0]._warn("trainer.predict() will return only the batches that were missing")
-    return skipped
 
 
 def _check_trainer(trainer: Trainer, module: LightningModule, writers: list[Any]) -> None:

@@ -1,11 +1,10 @@
-"""Checksums that tell whether a run has the weights and the batches of an earlier one."""
+"""A checksum that tells whether a run has the weights of an earlier one."""
 
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -17,25 +16,18 @@ from lightning_gather._tree import PLAIN_TYPES, as_bytes
 _COPIED_BYTES = 2**26
 
 
-def weights_checksum(module: Module) -> int:
-    """Of this rank's own parameters and buffers. It does not communicate."""
+def weights_checksum(module: Module) -> tuple[int, bool]:
+    """Of this rank's parameters and buffers, and whether those are shards."""
     is_zero_3 = any(hasattr(parameter, "ds_tensor") for parameter in module.parameters())
-    if is_zero_3 or any(map(is_sharded, module.modules())):  # whose state_dict may gather
+    has_shards = is_zero_3 or any(map(is_sharded, module.modules()))
+    if has_shards:  # its state_dict may gather
         state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     else:
         state = module.state_dict()
     checksum = 0
     for piece in _pieces(state):
         checksum = zlib.crc32(piece, checksum)
-    return checksum
-
-
-def batches_checksum(batches: list[Any]) -> int:
-    checksum = 0
-    for batch in batches:
-        indices = batch.tolist() if isinstance(batch, Tensor | np.ndarray) else batch
-        checksum = zlib.crc32(ascii(indices).encode(), checksum)
-    return checksum
+    return checksum, has_shards
 
 
 def _pieces(value: Any) -> Iterator[Any]:

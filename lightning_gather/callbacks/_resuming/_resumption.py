@@ -1,4 +1,4 @@
-"""What one writer keeps of one prediction, and how the ranks agree on what is left to do."""
+"""What one writer keeps of one prediction, and what must be as it was for that to hold."""
 
 import os
 import pathlib
@@ -8,14 +8,16 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gather._comm import LOCAL, get_world_context
-from lightning_gather._lightning import DrawnLoader, may_stray_from_sampler
+from lightning_gather._comm import get_context
+from lightning_gather._sharding import Dealer, Epoch, GlobalBatches, follows_its_sampler, length_of
 from lightning_gather.callbacks._collecting import Selection
 from lightning_gather.callbacks._files import Destination
-from lightning_gather.callbacks._resuming._fingerprint import batches_checksum, weights_checksum
-from lightning_gather.callbacks._resuming._journal import Journal, JournaledSpool
+from lightning_gather.callbacks._resuming._fingerprint import weights_checksum
+from lightning_gather.callbacks._resuming._first_format import FirstFormat
+from lightning_gather.callbacks._resuming._journal import FORMAT, Journal, JournaledSpool
+from lightning_gather.callbacks._resuming._kept import Kept, journal_name
 
-_JOURNAL_FORMAT = 1
+_JOURNAL_FORMAT = 2
 
 
 def _journal_folder(
@@ -33,10 +35,9 @@ def _journal_folder(
 
 
 class Resumption:
-    def __init__(self, loaders: list[DrawnLoader]) -> None:
-        self._loaders = loaders
-        self._journals: list[Journal] = []
-        self.spools: list[JournaledSpool] = []
+    def __init__(self, dealers: list[Dealer], epochs: list[Epoch]) -> None:
+        self._dealers, self._epochs = dealers, epochs
+        self.kept: list[Kept] = []  # by loader
 
     def open(
         self,
@@ -45,53 +46,48 @@ class Resumption:
         scratch_dir: pathlib.Path | None,
         selections: list[Selection],
     ) -> list[JournaledSpool]:
-        """A spool for each loader, with the rows of earlier runs. It does not communicate."""
-        for drawn in self._loaders:
-            _check_loader(drawn.loader)
+        """A spool for each loader, still empty. It does not communicate."""
+        for dealer in self._dealers:
+            _check_loader(dealer.original)
         self.folder = _journal_folder(destination, scratch_dir, trainer)
-        _, keys, id_key = selections[0]
+        keys, id_key = selections[0]
+        rank, ranks = trainer.global_rank, trainer.world_size
+        is_model_split = ranks > 1 and get_context().size < ranks
+        weights, is_sharded = weights_checksum(trainer.lightning_module)
         run = {
-            "another release's format": _JOURNAL_FORMAT,
-            "another number of ranks": trainer.world_size,
-            "another number of loaders": len(self._loaders),
-            "other weights": weights_checksum(trainer.lightning_module),
+            FORMAT: _JOURNAL_FORMAT,
+            "another number of loaders": len(self._dealers),
+            "other weights": weights,
             "another precision": str(trainer.precision),
             "other keys": ascii(keys),
             "another id_key": ascii(id_key),
         }
-        for index, (drawn, selection) in enumerate(zip(self._loaders, selections, strict=True)):
-            dataset = drawn.loader.dataset
+        for index, (dealer, epoch) in enumerate(zip(self._dealers, self._epochs, strict=True)):
+            (start,), plan = epoch.cursors(0, False), epoch.passes[0].plan
+            needs_ranks = plan is None or is_sharded or is_model_split
             of_loader = {
-                "another dataset length": len(dataset) if hasattr(dataset, "__len__") else None,
-                "other batches (sampler, batch size or limit)": batches_checksum(drawn.batches),
+                "another number of ranks": ranks if needs_ranks else None,
+                "another dataset length": length_of(dealer.original.dataset),
+                "other batches (sampler or limit)": [
+                    start.checksum if plan is None else plan.order.checksum_of_indices(),
+                    repr(trainer.limit_predict_batches),
+                ],
             }
-            path = self.folder / f"rank{trainer.global_rank}-loader{index}.steps"
-            self._journals.append(journal := Journal(path, run | of_loader))
+            is_global = isinstance(dealer.original.batch_sampler, GlobalBatches)
+            old = FirstFormat(plan, epoch.length, is_global, rank, ranks)
+            journal = Journal(self.folder / journal_name(rank, index), run | of_loader, old)
+            goes_by_rows = plan is not None and not is_model_split
+            place = None if goes_by_rows else (rank, ranks)
             format = destination.new_format()
-            self.spools.append(spool := JournaledSpool(selection, format, journal, len(selections)))
-            spool.replay()
-        return self.spools
-
-    def agree(self, call: str, trainer: Trainer) -> list[int]:
-        """For each loader, the batches that this rank may skip. Every rank must call this."""
-        own = [
-            (spool.earlier_steps, spool.communicates, list(spool.earlier_keys))
-            for spool in self.spools
-        ]
-        # The whole world, since a sharded model's steps communicate beyond the data-parallel ranks.
-        comm, skipped = get_world_context() if trainer.world_size > 1 else LOCAL, []
-        by_loader = zip(*comm.handshake(call, own), strict=True)
-        for spool, by_rank in zip(self.spools, by_loader, strict=True):
-            steps, communicates, keys = zip(*by_rank, strict=True)
-            spool.earlier_keys = {tuple(each) for of_rank in keys for each in of_rank}
-            skipped.append(min(steps) if any(communicates) else spool.earlier_steps)
-        return skipped
+            spool = JournaledSpool(selections[index], format, journal, len(selections), place)
+            self.kept.append(Kept(spool, journal, index, start, rank, goes_by_rows))
+        return [each.spool for each in self.kept]
 
     def close(self, *, remove: bool = False) -> None:
-        for spool in self.spools:
-            spool.close()
-        for journal in self._journals:
-            journal.close(remove=remove)
+        for each in self.kept:
+            each.spool.close()
+            for journal in each.journals:
+                journal.close(remove=remove)
 
 
 def _check_loader(loader: Any) -> None:
@@ -101,11 +97,9 @@ def _check_loader(loader: Any) -> None:
             "resume=True needs a DataLoader over a map-style dataset, whose finished samples it "
             f"can skip, but got a {type(held).__name__}."
         )
-    if may_stray_from_sampler(loader):
+    if not follows_its_sampler(loader):
         raise ValueError(
             f"resume=True cannot tell which samples are in the batches of a {type(loader).__name__}"
             ", which has its own __iter__. Use a DataLoader, and move that work to its collate_fn "
             "or to the step."
         )
-    if not getattr(loader, "in_order", True):
-        raise ValueError("resume=True needs a loader whose batches arrive in order: in_order=True.")

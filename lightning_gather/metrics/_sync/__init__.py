@@ -1,6 +1,10 @@
 """Joins the states of metrics over updates and ranks, in place of torchmetrics' own sync."""
 
-from lightning_gather.metrics._sync._checkpoints import count_loaded_states_once, joined_state_dict
+from lightning_gather.metrics._sync._checkpoints import (
+    count_copied_states_once,
+    count_loaded_states_once,
+    joined_state_dict,
+)
 from lightning_gather.metrics._sync._grouping import update_alike
 from lightning_gather.metrics._sync._internals import check_private_names, has_stock_sync
 from lightning_gather.metrics._sync._joining import JoinedStates
@@ -26,6 +30,7 @@ __all__ = [
     "call_name",
     "check_private_names",
     "compute_context",
+    "count_copied_states_once",
     "count_loaded_states_once",
     "fetched_alone",
     "fetched_by_group",

@@ -1,6 +1,7 @@
 """Persistent states in a checkpoint: joined over the ranks, and counted once after loading."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -47,15 +48,30 @@ def joined_state_dict(module: Module) -> dict[str, Any]:
 def count_loaded_states_once(module: Module) -> None:
     """Call this on every rank after each has loaded the same states. It does not communicate."""
     for metric in _persistent_metrics(module).values():
-        metric._computed = None
-        if not get_context(metric.process_group).rank:
-            continue
-        for name in _persistent_names(metric):
-            default = metric._defaults[name]
-            if not isinstance(default, Tensor):
-                setattr(metric, name, [])
-            elif metric._reductions[name] is not dim_zero_mean:  # of which each rank needs a copy
-                setattr(metric, name, default.to(metric.device, copy=True))
+        _keep_on_first_rank(metric)
+
+
+def count_copied_states_once(module: Module, checksum: Callable[[Any], int | None]) -> None:
+    """The same for states that are alike on all ranks with no update, as after ``load_state_dict``.
+
+    Every rank must call this.
+    """
+    for metric in _persistent_metrics(module).values():
+        states = [getattr(metric, name) for name in _persistent_names(metric)]
+        own = None if metric.update_count else checksum(states)
+        by_rank = get_context(metric.process_group).handshake("the check of metric states", own)
+        if own is not None and len(set(by_rank)) == 1:
+            _keep_on_first_rank(metric)
+
+
+def _keep_on_first_rank(metric: Metric) -> None:
+    metric._computed = None
+    for name in _persistent_names(metric) if get_context(metric.process_group).rank else ():
+        default = metric._defaults[name]
+        if not isinstance(default, Tensor):
+            setattr(metric, name, [])
+        elif metric._reductions[name] is not dim_zero_mean:  # of which each rank needs a copy
+            setattr(metric, name, default.to(metric.device, copy=True))
 
 
 def _persistent_metrics(module: Module) -> dict[str, Metric]:

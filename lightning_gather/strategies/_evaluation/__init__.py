@@ -1,7 +1,5 @@
-"""Exact evaluation: each sample counts once, on any number of ranks."""
+"""Validation, test and prediction in which each sample counts once."""
 
-from lightning_gather.strategies._evaluation._direct_calls import warn_of_sent_stand_in
-from lightning_gather.strategies._evaluation._exact import ExactEvaluation
-from lightning_gather.strategies._evaluation._synchronizer import add_advice
+from lightning_gather.strategies._evaluation._exact import ExactEvaluation, add_advice
 
-__all__ = ["ExactEvaluation", "add_advice", "warn_of_sent_stand_in"]
+__all__ = ["ExactEvaluation", "add_advice"]

@@ -1,5 +1,5 @@
-"""Matches the ranks' logged values by name, where Lightning matches them by position."""
+"""Joins the ranks' logged values by name, where Lightning keeps them apart or goes by position."""
 
-from lightning_gather.strategies._logs._by_name import LogsByName, add_logging_advice
+from lightning_gather.strategies._logs._by_name import Logs, add_advice
 
-__all__ = ["LogsByName", "add_logging_advice"]
+__all__ = ["Logs", "add_advice"]

@@ -3,20 +3,25 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from lightning.pytorch import Trainer
-
-from lightning_gather._comm import CommContext, current_step, get_context
+from lightning_gather._comm import current_step, get_context
 from lightning_gather._errors import GatherMismatchError
 from lightning_gather._lightning import (
     LogEntry,
-    before_logs_are_read,
-    empty_ranks_kept_in_step,
+    is_logging_step,
     loop_results,
     preceded,
+    runs_user_code,
 )
+from lightning_gather._sharding import running_step
 from lightning_gather.strategies._logs._epoch_values import EpochValues, Moment
-from lightning_gather.strategies._logs._step_values import STEP_CALL_END, sync_step_value
+from lightning_gather.strategies._logs._step_values import (
+    STEP_CALL_END,
+    StepValues,
+    sync_step_value,
+)
+from lightning_gather.strategies._run import Run
 
 _STEP, _HOOKS = "training_step", "the hooks of a training step"
 _ADVICE = (
@@ -25,85 +30,165 @@ _ADVICE = (
 )
 
 
-class LogsByName:
-    """For one call of a Trainer. With ``sync_all`` every epoch-level value is reduced."""
+class Logs:
+    """For one call of a Trainer. ``sync_logs`` is the strategy's."""
 
-    def __init__(self, trainer: Trainer, comm: CommContext, sync_all: bool) -> None:
-        self._trainer, self._comm = trainer, comm
-        self._loops = [EpochValues(trainer, comm, each, sync_all) for each in loop_results(trainer)]
+    def __init__(self, run: Run, sync_logs: bool | None, is_training_exact: bool) -> None:
+        self.batch_sizes: set[int] = set()  # that a training step has given to self.log
+        self._run, self._trainer, self._comm = run, run.trainer, run.comm
+        self._joins_steps = sync_logs is not False and run.comm.size > 1
+        self._is_training_exact = is_training_exact
+        loops = loop_results(run.trainer)
+        self._epochs = [EpochValues(run, each, sync_logs) for each in loops]
+        self._steps = [StepValues(run.comm, each) for each in loops]
         # A rank that lacks a key would wait in the backward pass, unaware of the ranks that sync
         # it. So the ranks meet after the step and after its hooks: in the first step of a fit,
         # and in all steps once a key has been synced there.
         self._meets_after = {_STEP, _HOOKS}
         self._syncs_in: set[str] = set()
+        self._logger_takes: list[bool | None] = [None] * len(loops)  # by loop; rank 0's logger
+        self._hooks_may_log = True  # at the end of the training epoch
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        trainer = self._trainer
+        trainer: Any = self._trainer
         with contextlib.ExitStack() as stack:
-            stack.enter_context(empty_ranks_kept_in_step(trainer))
-            for values in self._loops:
-                update = functools.partial(self._run_update, values)
+            for values, steps in zip(self._epochs, self._steps, strict=True):
+                update = functools.partial(self._run_update, values, steps)
                 stack.enter_context(values.results.observed(update, values.on_read, values.reset))
-            at_epoch_end = functools.partial(self._sync, Moment.EPOCH_END)
-            stack.enter_context(
-                before_logs_are_read(trainer, self._end_batch, self._end_loader, at_epoch_end)
-            )
             # These read in their hook: the bar on rank 0 alone, the others to decide together.
             monitors = [*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks]
-            first = [each for each in trainer.callbacks if each in monitors][:1]  # type: ignore[attr-defined]
-            for monitor in first:
-                sync = functools.partial(self._sync, Moment.MONITORS)
+            for monitor in [each for each in trainer.callbacks if each in monitors][:1]:
+                sync = functools.partial(self._sync_hooks, Moment.MONITORS)
                 stack.enter_context(preceded(monitor, "on_train_epoch_end", sync))
             if (bar := trainer.progress_bar_callback) is not None:
                 stack.enter_context(preceded(bar, "on_train_epoch_end", self._sync_for_bar))
             yield
 
+    def export(self) -> dict[str, Any]:
+        """The training epoch's totals so far, for a checkpoint. Every rank must call this."""
+        return self._epochs[0].export()
+
+    def carry_over(self, totals: dict[str, Any]) -> None:
+        self._epochs[0].carry_over(totals)
+
     def end_training_step(self) -> None:
         """Call this between the module's step and the backward pass."""
-        self._meet_after(_STEP)
+        if not self._is_training_exact:  # which has an exchange of its own there
+            self._meet_after(_STEP)
 
-    def _end_batch(self) -> None:
-        if self._trainer.training:
+    def after_training_step(self) -> None:
+        step = self._trainer.global_step
+        for callback in self._trainer.checkpoint_callbacks if self._joins_steps else ():
+            every = getattr(callback, "every_n_train_steps", 0)
+            is_due = (every and not step % every) or getattr(callback, "train_time_interval", None)
+            if is_due and getattr(callback, "monitor", None):
+                self._steps[0].join()
+                return
+
+    def at_batch_end(self) -> None:
+        trainer, at = self._trainer, self._running()
+        if trainer.training:
             self._meet_after(_HOOKS)
             self._meets_after = self._syncs_in
+        step = running_step()
+        if not self._joins_steps or at is None or not (trainer.training or step):
+            return
+        if self._logger_takes[at] is None:
+            if not (trainer.training or trainer.sanity_checking or (step and step.has_idle)):
+                has_keys, has_logger = self._steps[at].join(bool(trainer.loggers))
+                self._logger_takes[at] = has_keys and has_logger
+            elif trainer.training:
+                self._logger_takes[at] = self._steps[at].join(bool(trainer.loggers))[1]
+        elif self._takes_step_values(at):
+            self._steps[at].join()
+        self._steps[at].end_step()
+
+    def before_validation(self) -> None:
+        """Monitors may go by the latest training step's value there."""
+        if (
+            self._joins_steps
+            and self._trainer.state.fn == "fit"
+            and not self._trainer.sanity_checking
+        ):
+            self._steps[0].join()
+
+    def after_loader(self) -> None:
+        if self._trainer.sanity_checking or (at := self._running()) is None:
+            return  # the sanity check computes nothing here
+        if not self._trainer.training:
+            self._epochs[at].sync(Moment.LOADER_END)
+            return
+        may_log = runs_user_code(self._trainer, "on_train_epoch_end", "on_outputs_gathered")
+        own = [may_log, self._steps[at].reports() if self._joins_steps else {}]
+        flags, reports = zip(*self._epochs[at].sync(Moment.LOADER_END, own), strict=True)
+        self._steps[at].take_in(reports)
+        self._hooks_may_log, self._logger_takes[at] = any(flags), None
+
+    def after_evaluation_loaders(self) -> None:
+        if (at := self._running()) is not None:
+            self._epochs[at].compute_postponed()
+
+    def at_epoch_end(self) -> None:
+        if self._trainer.training:
+            self._sync_hooks(Moment.EPOCH_END)
+        elif (at := self._running()) is not None:
+            self._epochs[at].sync(Moment.EPOCH_END)
+
+    def _takes_step_values(self, at: int) -> bool:
+        trainer = self._trainer
+        if not trainer.training:
+            return bool(self._logger_takes[at]) and not trainer.sanity_checking
+        stops = self._is_training_exact and trainer.should_stop
+        if self._logger_takes[at] and (stops or is_logging_step(trainer)):
+            return True
+        return any(
+            x.reduce_on_plateau and x.interval == "step" for x in trainer.lr_scheduler_configs
+        )
+
+    def _running(self) -> int | None:
+        return next((at for at, each in enumerate(self._epochs) if each.results.is_running), None)
 
     def _meet_after(self, stretch: str) -> None:
         if stretch in self._meets_after:
             self._comm.handshake(f"the end of {stretch}")
 
-    def _end_loader(self) -> None:
-        if not self._trainer.sanity_checking:  # which computes nothing here
-            self._sync(Moment.LOADER_END)
-
     def _sync_for_bar(self) -> None:
-        self._sync(Moment.PROGRESS_BAR)
+        self._sync_hooks(Moment.PROGRESS_BAR)
         _ = self._trainer.callback_metrics  # the keys that are left to Lightning
 
-    def _sync(self, moment: Moment) -> None:
-        for values in self._loops:
-            if values.results.is_running:
-                values.sync(moment)
+    def _sync_hooks(self, moment: Moment) -> None:
+        if self._hooks_may_log:
+            self._epochs[0].sync(moment)
 
     def _run_update(
-        self, values: EpochValues, update: Callable[[], None], key: str, batch_size: int
+        self,
+        values: EpochValues,
+        steps: StepValues,
+        update: Callable[[], None],
+        key: str,
+        batch_size: int,
     ) -> None:
-        entry = values.results[key]
+        entry, stated = values.results[key], values.results.stated_batch_size
         options, is_ours = entry.options, self._is_among_all_ranks(entry)
-        is_synced = is_ours and options.on_step and options.sync_dist
-        if is_synced and options.reduction != "metric":
+        if stated is not None and options.hook == _STEP:
+            self.batch_sizes.add(int(stated))
+        is_of_step = is_ours and options.on_step and options.reduction != "metric"
+        if is_of_step and options.sync_dist:
             update = functools.partial(self._update_together, update, entry, batch_size)
         if current_step().is_stand_in:
             with entry.total_kept():
                 update()
             if key not in values.keys_with_data and entry.is_rank_zero_only:
                 entry.hide()  # a mean of nothing would be NaN
-            elif not is_synced:
-                entry.clear_step_value()
+            elif not (is_ours and options.on_step and options.sync_dist):
+                entry.set_step_value(None)
         else:
             update()
             values.keys_with_data.add(key)
-        if is_ours and entry.on_epoch:
+            if is_of_step and not options.sync_dist and self._joins_steps:
+                steps.note(key, stated)
+        if is_ours and options.on_epoch:
             values.unsent_keys[key] = None
 
     def _update_together(
@@ -124,7 +209,7 @@ class LogsByName:
         return get_context(entry.group).ranks == self._comm.ranks
 
 
-def add_logging_advice(error: BaseException) -> None:
+def add_advice(error: BaseException) -> None:
     """Say what to do, if ``error`` comes from a step's key that the ranks did not all sync."""
     calls = error.calls if isinstance(error, GatherMismatchError) else ()
     if any(call.endswith(STEP_CALL_END) for call in calls):

@@ -1,5 +1,18 @@
-"""Keeps the ranks' training steps together, and with ``exact_train`` makes them one process's."""
+"""Training in which each step is one process's."""
 
-from lightning_gather.strategies._training._mixin import TrainingMixin
+from lightning_gather.strategies._training._checkpoints import (
+    Progress,
+    load_metric_states,
+    save_metric_states,
+)
+from lightning_gather.strategies._training._epochs import Training
+from lightning_gather.strategies._training._steps import add_advice, check_rows
 
-__all__ = ["TrainingMixin"]
+__all__ = [
+    "Progress",
+    "Training",
+    "add_advice",
+    "check_rows",
+    "load_metric_states",
+    "save_metric_states",
+]

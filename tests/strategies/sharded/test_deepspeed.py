@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from lightning_gather.strategies import GatherStrategyMixin
 from tests.checks import assert_close
@@ -91,6 +92,30 @@ def test_zero_3_keeps_a_small_parameter_readable(own_ranks):
     towers, batches = Towers(), make_batches()
     results = own_ranks.run(read_the_temperature_between_steps, towers, batches, world=2)
     assert_close(results, [fit_densely(towers, batches)[1][1:]] * 2, 1e-4)
+
+
+class Counting(Model):
+    def __init__(self):
+        super().__init__(Towers())
+        self.steps = SumMetric()
+        self.steps.persistent(True)
+
+    def on_train_batch_end(self, *args):
+        self.steps.update(1)
+
+
+def count_across_a_resume(path):
+    with on_the_cpu():
+        trainer = make_trainer(make_strategy(1))
+        trainer.fit(Counting(), own_batches(make_batches(), SPLITS))
+        trainer.save_checkpoint(path)
+        trainer = make_trainer(make_strategy(1), max_epochs=2)
+        trainer.fit(model := Counting(), own_batches(make_batches(), SPLITS), ckpt_path=path)
+    return model.steps.compute().item()
+
+
+def test_persistent_metrics_count_once_after_a_resume(own_ranks, tmp_path):
+    assert own_ranks.run(count_across_a_resume, tmp_path / "saved", world=2) == [16, 16]
 
 
 def evaluate_with(stage):

@@ -50,9 +50,8 @@ class Towers(L.LightningModule):
     def __init__(self, kinds=("mean",), chunk_size=None):
         super().__init__()
         self.kinds, self.chunk_size, self.seen = kinds, chunk_size, []
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            self.layer = torch.nn.Linear(4, 6, dtype=torch.float64)
+        torch.manual_seed(0)  # which is also the seed of a fit's order
+        self.layer = torch.nn.Linear(4, 6, dtype=torch.float64)
         self.scale = torch.nn.Parameter(torch.full((1,), 0.5, dtype=torch.float64))
 
     def loss(self, ids, loss_of=loss_on_a_rank):
@@ -107,12 +106,12 @@ def weights_of(model):
     return torch.cat([each.detach().flatten().cpu() for each in whole])
 
 
-def strategy(exact_train=True, **options):
-    return GatherDDPStrategy(exact_train=exact_train, timeout=GROUP_TIMEOUT, **options)
+def strategy(**options):
+    return GatherDDPStrategy(timeout=GROUP_TIMEOUT, **options)
 
 
-def fit(model, loader, exact=True, ckpt_path=None, val=None, using=None, **options):
-    trainer = make_trainer(using or strategy(exact), num_sanity_val_steps=0, **options)
+def fit(model, loader, ckpt_path=None, val=None, using=None, **options):
+    trainer = make_trainer(using or strategy(), num_sanity_val_steps=0, **options)
     trainer.fit(model, loader, val, ckpt_path=ckpt_path)
     return trainer
 

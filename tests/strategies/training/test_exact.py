@@ -1,4 +1,4 @@
-"""With exact_train, any number of ranks ends with the weights of a plain loop in one process."""
+"""Any number of ranks ends with the weights of a plain loop in one process."""
 
 import pickle
 import random
@@ -12,7 +12,7 @@ from torchmetrics import CatMetric, MetricCollection, SumMetric
 
 from lightning_gather.callbacks import GatherOutputs
 from lightning_gather.samplers import GlobalBatchSampler
-from tests.checks import assert_close
+from tests.checks import assert_close, error_of, the_same_error
 from tests.strategies.models import GatherModelParallel
 from tests.strategies.training.models import (
     KINDS,
@@ -33,17 +33,18 @@ from tests.strategies.training.models import (
     strategy,
     weights_of,
 )
-from tests.trainers import sharding_warnings
+from tests.trainers import notices, sharding_warnings
 
 
 def train_on_map_style_data():
     batch_size = 12 // dist.get_world_size()
-    with sharding_warnings() as warned:
+    with sharding_warnings() as warned, notices() as told:
         fit(model := Towers(KINDS), DataLoader(range(26), batch_size), max_epochs=2)
         assert_trains_as(model, [cut(range(26), 12)] * 2)
         fit(model := Towers(KINDS), DataLoader(range(49), batch_size, shuffle=True), max_epochs=2)
         assert_trains_as(model, [cut(shuffled(49, epoch), 12) for epoch in range(2)])
-    assert warned == []
+    is_told = dist.get_rank() == 0 and dist.get_world_size() > 1
+    assert (["pass shuffle=True" in each for each in told], warned) == ([True] * is_told, [])
 
 
 @pytest.mark.parametrize("world", [1, 2, 4, 3])
@@ -94,10 +95,7 @@ def train_with_samplers():
         for loader, batches in cases:
             fit(model := Towers(KINDS), loader)
             assert_trains_as(model, [batches])
-    assert ["Put it into a GlobalBatchSampler" in each for each in warned] == [True] * (
-        dist.get_rank() == 0
-    )
-    torch.manual_seed(dist.get_rank())
+    assert warned == []
     weighted = WeightedRandomSampler(torch.arange(1, 14), 13, replacement=False)
     fit(model := Towers(), DataLoader(range(13), 6 // world, sampler=weighted), max_epochs=2)
     for epoch, batches in enumerate(joined_batches(model)):
@@ -131,14 +129,15 @@ class Validating(Towers):
 
 def train_with_global_batches():
     epochs = [[[0, 1, 2, 3], [4], [5, 6], [7, 8, 9]][:steps] for steps in (2, 3, 4)]
-    for exact in True, False:
-        loader = DataLoader(range(10), batch_sampler=GlobalBatchSampler(Growing()))
-        fit(model := Validating(KINDS), loader, exact, val=DataLoader(range(3)), max_epochs=3)
-        assert_trains_as(model, epochs)
-        assert model.validated == [2, 5, 9]
+    loader = DataLoader(range(10), batch_sampler=GlobalBatchSampler(Growing()))
+    fit(model := Validating(KINDS), loader, val=DataLoader(range(3)), max_epochs=3)
+    assert_trains_as(model, epochs)
+    assert model.validated == [2, 5, 9]
+    with pytest.raises(ValueError, match="Remove exact_train=False"):
+        fit(Towers(), loader, using=strategy(exact_train=False))
 
 
-def test_global_batches_with_and_without_exact_train(ranks):
+def test_global_batches_need_exact_training(ranks):
     ranks.run(train_with_global_batches)
 
 
@@ -189,7 +188,8 @@ class Observing(Towers):
 def observe():
     for loader, last in (DataLoader(range(7), 2), 6), (own_stream([0, 5, 2], 2), 4):
         outputs = GatherOutputs("train", keys="id", id_key=None if last == 6 else "id")
-        logged = fit(model := Observing(), loader, callbacks=[outputs]).callback_metrics
+        options = {"callbacks": [outputs], "using": strategy(sync_batchnorm=False)}
+        logged = fit(model := Observing(), loader, **options).callback_metrics
         assert sorted(model.ids.compute().tolist()) == list(range(7))
         assert outputs.result("train")["id"].tolist() == list(range(7))
         assert logged["epoch_mean"] == 3
@@ -261,7 +261,7 @@ def train_sharded():
         (DataLoader(range(14), 2), cut(range(14), 6)),
         (own_stream([0, 5, 2], 2), join_streams(shares([0, 5, 2]), 2)),
     ]:
-        using = GatherModelParallel(3, 1, exact_train=True)
+        using = GatherModelParallel(3, 1)
         fit(model := Sharded(KINDS), loader, using=using, accumulate_grad_batches=2, max_epochs=2)
         (reference := Towers(KINDS)).scale.requires_grad_(False)
         assert_trains_as(model, [batches] * 2, reference, accumulate=2)
@@ -296,17 +296,18 @@ def train_on_combined_loaders():
         return sum(reference.loss(torch.tensor(ids)) for ids in batches)
 
     loaders = [DataLoader(range(19), 2, drop_last=True), DataLoader(range(20, 44), 4)]
-    with sharding_warnings() as warned:
-        fit(model := Combining(), loaders)
+    fit(model := Combining(), loaders)
     steps = list(zip(cut(range(18), 6), cut(range(20, 44), 12) * 2, strict=False))
     reference = Towers()
     assert_close(weights_of(model), plain_loop([steps], reference, loss_of=loss_of))
-    with sharding_warnings() as warned_of_a_rest:
-        fit(Combining(), [DataLoader(range(7), 2), DataLoader(range(12), 2)])
-    return warned, warned_of_a_rest
+    errors = []
+    for sizes in (7, 12), (2, 4), (10, 12):
+        loaders = [DataLoader(range(size), 2) for size in sizes]
+        errors.append(error_of(fit, model := Combining(), loaders))
+        assert model.global_step == 0
+    return errors
 
 
-def test_combined_loaders(ranks):
-    warned, (warning,) = ranks.run(train_on_combined_loaders)[0]
-    assert warned == []
-    assert "drop_last=True" in warning
+def test_combined_loaders_are_exact_or_refused_before_the_first_step(ranks):
+    for errors in zip(*ranks.run(train_on_combined_loaders), strict=True):
+        assert "drop_last=True" in the_same_error(errors, ValueError)

@@ -1,13 +1,16 @@
 """The streams, loaders and samplers of other libraries."""
 
+import collections
 import functools
 import importlib.util
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from lightning_gather.callbacks import GatherOutputs
 from lightning_gather.samplers import GlobalBatchSampler
 from tests.strategies.training.models import (
     KINDS,
@@ -15,51 +18,113 @@ from tests.strategies.training.models import (
     assert_trains_as,
     cut,
     fit,
-    join_streams,
+    joined_batches,
 )
 from tests.strategies.training.test_resume import assert_resumes
+from tests.trainers import make_trainer
 
 
-def needs(package):
-    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+def needs(*packages):
+    is_missing = not all(map(importlib.util.find_spec, packages))
+    return pytest.mark.skipif(is_missing, reason=f"needs {', '.join(packages)}")
 
 
 def collate(rows):
     return torch.tensor([row["id"] for row in rows])
 
 
-def split_stream(rank, world, shards, make_loader=DataLoader):
+ROWS = 19
+
+
+def write_files(folder):
+    from litdata.streaming.cache import Cache
+    from webdataset import TarWriter
+
+    cache = Cache(str(folder / "lit"), chunk_size=4)
+    for index in range(ROWS):
+        cache[index] = {"id": index}
+    cache.done()
+    cache.merge()
+    for shard, ids in enumerate(cut(range(ROWS), 4)):
+        with TarWriter(str(folder / f"{shard}.tar")) as tar:
+            for index in ids:
+                tar.write({"__key__": str(index), "cls": index})
+
+
+def make_stream(library, folder, workers):
     import datasets.distributed
-
-    whole = datasets.Dataset.from_dict({"id": range(19)}).to_iterable_dataset(shards)
-    part = datasets.distributed.split_dataset_by_node(whole, rank, world)
-    return make_loader(part, batch_size=3, collate_fn=collate)
-
-
-def stream_from_hugging_face(folder):
+    import litdata
+    import webdataset
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    rank, world = dist.get_rank(), dist.get_world_size()
-    for shards in 1, 2 * world:  # split by sample, and by shard
-        ids = [torch.cat([*split_stream(each, world, shards)]).tolist() for each in range(world)]
-        fit(model := Towers(KINDS), split_stream(rank, world, shards), max_epochs=2)
-        assert_trains_as(model, [join_streams(ids, 3)] * 2)
+    options = {"batch_size": 3, "collate_fn": collate, "num_workers": workers}
+    if library == "litdata":
+        dataset = litdata.StreamingDataset(str(folder / "lit"), drop_last=False)
+        return litdata.StreamingDataLoader(dataset, **options)
+    if library == "webdataset":
+        splitting = {"nodesplitter": webdataset.split_by_node, "empty_check": False}
+        shards = sorted(map(str, folder.glob("*.tar")))
+        dataset = webdataset.WebDataset(shards, shardshuffle=False, **splitting)
+        return DataLoader(dataset.map(lambda row: {"id": int(row["cls"])}), **options)
+    dataset = datasets.Dataset.from_dict({"id": range(ROWS)}).to_iterable_dataset(4)
+    if "split" in library:
+        dataset = datasets.distributed.split_dataset_by_node(dataset, dist.get_rank(), 2)
+    return (StatefulDataLoader if "stateful" in library else DataLoader)(dataset, **options)
+
+
+class Predicting(Towers):
+    def predict_step(self, ids):
+        return ids
+
+    test_step = predict_step
+
+
+def use_stream(library, folder, workers):
+    make_loader = functools.partial(make_stream, library, folder, workers)
+    outputs = GatherOutputs()
+    trainer = fit(model := Predicting(KINDS), make_loader(), callbacks=[outputs])
+    (batches,) = joined_batches(model)
+    assert_trains_as(model, [batches])
+    assert sorted(itertools.chain(*batches)) == list(range(ROWS))
+    for stage in "test", "predict":
+        getattr(trainer, stage)(model, make_loader())
+        assert sorted(outputs.result(stage).tolist()) == list(range(ROWS))
+    last = len(batches)
+    moments = {"step-0-2": 2} | ({} if workers else {f"epoch-0-{last}": last, "step-1-1": last + 1})
+    assert_resumes(make_loader, folder / f"{library}{workers}", moments, model=Towers, val=None)
+
+
+@needs("datasets", "litdata", "torchdata", "webdataset")
+@pytest.mark.parametrize(
+    "library", ["datasets", "split", "stateful", "stateful split", "litdata", "webdataset"]
+)
+def test_streams_give_each_sample_once_and_resume(ranks, tmp_path, library):
+    write_files(tmp_path)
+    for workers in 0, 1:
+        ranks.run(use_stream, library, tmp_path, workers, world=2)
+
+
+def use_map_style_libraries(folder):
+    from pytorch_metric_learning.samplers import MPerClassSampler
+    from timm.data.distributed_sampler import OrderedDistributedSampler
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     moments = {"step-0-1": 1, "epoch-0-3": 3, "step-1-2": 5}
-    make_loader = functools.partial(split_stream, rank, world, 1)
-    assert_resumes(make_loader, folder / "plain", moments)
-    make_loader = functools.partial(split_stream, rank, world, 1, StatefulDataLoader)
-    assert_resumes(make_loader, folder / "unshuffled", moments, model=Towers, val=None)
+    assert_resumes(lambda: StatefulDataLoader(range(16), 2, shuffle=True), folder, moments)
 
-    make_loader = functools.partial(StatefulDataLoader, range(16), 2, shuffle=True)
-    assert_resumes(lambda: torch.manual_seed(rank) and make_loader(), folder / "map", moments)
-    fit(model := Towers(), StatefulDataLoader(range(13), 2))
-    assert_trains_as(model, [cut(range(13), 6)])
+    sampler = MPerClassSampler([x // 4 for x in range(64)], 4, 12, length_before_new_iter=36)
+    fit(model := Towers(), DataLoader(range(64), 4, sampler=sampler))
+    for batch in joined_batches(model)[0]:
+        assert sorted(collections.Counter(x // 4 for x in batch).values()) == [4, 4, 4]
+
+    outputs, sampler = GatherOutputs(), OrderedDistributedSampler(range(23))
+    make_trainer(callbacks=[outputs]).test(Predicting(), DataLoader(range(23), 4, sampler=sampler))
+    assert outputs.result("test").tolist() == list(range(23))
 
 
-@needs("datasets")
-@needs("torchdata")
-def test_hugging_face_streams_and_stateful_loaders(ranks, tmp_path):
-    ranks.run(stream_from_hugging_face, tmp_path)
+@needs("pytorch_metric_learning", "timm", "torchdata")
+def test_map_style_loaders_and_samplers(ranks, tmp_path):
+    ranks.run(use_map_style_libraries, tmp_path)
 
 
 TEXTS = [f"text {index % 9 if index % 2 else 0}" for index in range(20)]
@@ -79,6 +144,11 @@ def train_without_duplicates():
     for batches in epochs:
         assert sorted(index for batch in batches for index in batch) == list(range(20))
         assert all(len({TEXTS[index] for index in batch}) == len(batch) for batch in batches)
+    outputs = GatherOutputs()
+    make_trainer(callbacks=[outputs]).test(
+        Predicting(), DataLoader(range(20), batch_sampler=sampler)
+    )
+    assert sorted(outputs.result("test").tolist()) == list(range(20))
 
 
 @needs("sentence_transformers")

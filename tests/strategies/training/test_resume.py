@@ -20,7 +20,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchmetrics import SumMetric
 
-from tests.checks import assert_close, error_of
+from tests.checks import assert_close, error_of, the_same_error
 from tests.released.make_0_1_0 import FOLDER
 from tests.released.user_code import Embedder, loader
 from tests.strategies.models import GatherModelParallel
@@ -35,7 +35,7 @@ from tests.strategies.training.models import (
     shuffled,
     weights_of,
 )
-from tests.trainers import sharding_warnings
+from tests.trainers import make_trainer, sharding_warnings
 
 
 class Saving(Callback):
@@ -80,7 +80,8 @@ def run(make_loader, ckpt_path=None, model=Validating, **options):
     options = {"max_epochs": 2, "val": DataLoader(range(3)), "val_check_interval": 2} | options
     with sharding_warnings() as warned:
         trainer = fit(model := model(), make_loader(), ckpt_path=ckpt_path, **options)
-    model.warned, model.steps = warned, trainer.global_step
+    model.warned = warned
+    model.steps = trainer.global_step
     return model
 
 
@@ -126,7 +127,7 @@ def resume_map_style_data(folder):
     assert_resumes(shuffling, folder, moments | {"epoch-0-4": 4, "step-1-3": 7})
     assert run(shuffling, folder / "step-0-2").validated[0] == 2
     assert run(shuffling, folder / "step-0-4").started == [1]
-    moments = {"step-0-1": 0, "step-0-3": 2, "epoch-0-4": 4, "step-1-2": 6}
+    moments = {"step-0-1": 1, "step-0-3": 3, "epoch-0-4": 4, "step-1-2": 6}
     assert_resumes(shuffling, folder / "x", moments, accumulate_grad_batches=2, max_steps=4)
     stopped = fit(Validating(), shuffling(), max_steps=6, max_epochs=2)
     stopped.save_checkpoint(folder / "stopped")
@@ -142,7 +143,9 @@ def resume_on_other_ranks(path):
 
 
 def resume_with_another_batch_size(path):
-    return run(lambda: DataLoader(range(22), 4, shuffle=True), path).warned
+    model = run(lambda: DataLoader(range(22), 4, shuffle=True), path)
+    assert (joined_batches(model), model.warned) == ([cut(shuffled(22, 1)[12:], 8)], [])
+    return run(lambda: DataLoader(range(23), 4, shuffle=True), path).warned
 
 
 def test_map_style_data(ranks, tmp_path):
@@ -150,7 +153,7 @@ def test_map_style_data(ranks, tmp_path):
     for world, name in (3, "stopped"), (1, "stopped"), (2, "step-1-2"):
         assert_close(ranks.run(resume_on_other_ranks, tmp_path / name, world=world)[0], whole)
     (warning,), _ = ranks.run(resume_with_another_batch_size, tmp_path / "stopped", world=2)
-    assert "the same global batch size" in warning
+    assert "the same data" in warning
 
 
 class Dropping(Validating):
@@ -189,11 +192,12 @@ class Plateau(Validating):
 def resume_schedules(folder):
     def run_with(*callbacks, path=None, max_epochs=3):
         callbacks = [GradientAccumulationScheduler({0: 2}), *callbacks]
-        return run(shuffling, path, Plateau, callbacks=callbacks, max_epochs=max_epochs)
+        limits = {"max_epochs": max_epochs, "max_steps": 100}
+        return run(shuffling, path, Plateau, callbacks=callbacks, **limits)
 
     whole = weights_of(run_with(Saving(folder)))
     run_with(max_epochs=2).trainer.save_checkpoint(folder / "after")
-    for name in "step-1-2", "validation-1-4", "epoch-1-4", "after":
+    for name in "step-1-1", "step-1-4", "validation-1-4", "epoch-1-4", "after":
         assert_close(weights_of(run_with(path=folder / name)), whole)
 
 
@@ -222,8 +226,8 @@ def resume_streams(folder):
     assert_resumes(lambda: own_stream([3, 7, 0], 2, Stateful), folder, moments)
     loader = own_stream([3, 7, 0], 2, Stateful)
     run(lambda: loader, folder / "step-1-3")
-    assert loader.dataset.read == (dist.get_rank() == 1)
-    moments = {"step-0-3": 2, "step-1-2": 6}
+    assert loader.dataset.read == [1, 3, 0][dist.get_rank()]  # the last batch, and the rest
+    moments = {"step-0-3": 3, "step-1-2": 6}
     for kind in Stream, Stateful:
         make_loader = functools.partial(own_stream, [3, 7, 0], 2, kind)
         assert_resumes(make_loader, folder / kind.__name__, moments, accumulate_grad_batches=2)
@@ -231,17 +235,73 @@ def resume_streams(folder):
     make_loader = functools.partial(own_stream, [20, 20, 20], 2, Stateful)
     assert_resumes(make_loader, folder / "endless", moments, limit_train_batches=2)
     options = {"limit_train_batches": 2, "accumulate_grad_batches": 2}
-    assert_resumes(make_loader, folder / "endless, summed", {"step-1-1": 2}, **options)
+    assert_resumes(make_loader, folder / "endless, summed", {"step-1-1": 3}, **options)
 
 
-def resume_streams_on_other_ranks(path):
-    return run(lambda: own_stream([5, 5], 2, Stateful), path).warned
+def resume_streams_on_other_ranks(folder):
+    def make_loader():
+        return own_stream([5, 5], 2, Stateful)
+
+    assert joined_batches(run(make_loader, folder / "epoch-0-4")) == [
+        cut([0, 1, 5, 6, 2, 3, 7, 8, 4, 9], 4)
+    ]
+    return error_of(run, make_loader, folder / "step-0-1")
 
 
 def test_streams(ranks, tmp_path):
     ranks.run(resume_streams, tmp_path)
-    (warning,), _ = ranks.run(resume_streams_on_other_ranks, tmp_path / "step-0-1", world=2)
-    assert "another number of ranks" in warning
+    errors = ranks.run(resume_streams_on_other_ranks, tmp_path, world=2)
+    assert "Resume on 3 ranks, or from a checkpoint of an" in the_same_error(errors, ValueError)
+
+
+class Offset(Stream):
+    """A loaded state is where the next iteration starts, and the state stays at the end."""
+
+    start = place = 0
+
+    def __iter__(self):
+        self.place, self.start = self.start, 0
+        for each in self.ids[self.place :]:
+            self.place += 1
+            yield each
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
+class Demanding(Stateful):
+    def state_dict(self, workers, batch_size):
+        raise AssertionError("only its own loader knows the arguments")
+
+
+class Placing(Towers):
+    def train_dataloader(self):
+        trainer = self.trainer
+
+        class FromTheStep(Stream):
+            def __iter__(self):
+                return iter(range(6 * trainer.global_step, 36))
+
+        return DataLoader(FromTheStep(None), 2)
+
+
+def resume_streams_of_any_kind(folder):
+    moments = {"step-0-1": 1, "step-0-2": 2, "epoch-0-2": 2, "step-1-1": 3}
+    for kind in Offset, Demanding:
+        assert_resumes(functools.partial(own_stream, [4, 3, 1], 2, kind), folder / "own", moments)
+        assert_resumes(lambda kind=kind: DataLoader(kind(range(11)), 2), folder / "one", moments)
+    options = {"model": Placing, "val": None, "max_epochs": 1}
+    whole = run(lambda: None, callbacks=[Saving(folder)], **options)
+    resumed = run(lambda: None, folder / "step-0-4", **options)
+    assert_close(weights_of(resumed), weights_of(whole))
+    assert ["its own place" in each for each in resumed.warned] == [True] * (dist.get_rank() == 0)
+
+
+def test_streams_of_any_kind(ranks, tmp_path):
+    ranks.run(resume_streams_of_any_kind, tmp_path)
 
 
 class Failing(Towers):
@@ -314,6 +374,69 @@ def test_all_ranks_handle_a_signal_together(ranks, tmp_path):
     ranks.run(resume_after_signals, tmp_path)
 
 
+class SignalledElsewhere(Validating):
+    def __init__(self, hook, ranks):
+        super().__init__()
+        self.hook, self.ranks, self.evaluated = hook, ranks, 0
+
+    def send(self, hook):
+        if hook == self.hook and self.global_rank in self.ranks:
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_validation_start(self):
+        self.send("validation")
+
+    def on_train_epoch_end(self):
+        self.send("epoch")
+
+    def test_step(self, ids):
+        self.evaluated += 1
+        self.send("step")
+
+    predict_step = test_step
+
+
+def signal_outside_training_steps(folder):
+    whole = weights_of(run(shuffling))
+    for hook, ranks in ("validation", [0, 1]), ("validation", [1]), ("epoch", [1]):
+        saving = {"callbacks": [OnExceptionCheckpoint(folder, hook)], "enable_checkpointing": True}
+        with pytest.raises(SIGTERMException):
+            run(shuffling, model=functools.partial(SignalledElsewhere, hook, ranks), **saving)
+        assert_close(weights_of(run(shuffling, folder / f"{hook}.ckpt")), whole)
+        dist.barrier()
+        (folder / f"{hook}.ckpt").unlink(missing_ok=True)
+    for stage in "test", "predict":
+        with pytest.raises(SIGTERMException):
+            getattr(make_trainer(), stage)(
+                model := SignalledElsewhere("step", [1]), DataLoader(range(99))
+            )
+        assert model.evaluated == 3
+
+
+def test_a_signal_outside_a_training_step(ranks, tmp_path):
+    ranks.run(signal_outside_training_steps, tmp_path, world=2)
+
+
+class Corrupt(Loading):
+    def __getitem__(self, index):
+        return index // (index != 9)
+
+
+def fail_alone(folder):
+    """The others learn of it as its process ends."""
+    saving = {"callbacks": [OnExceptionCheckpoint(folder)], "enable_checkpointing": True}
+    error = error_of(fit, Towers(), DataLoader(Corrupt(range(24)), 3), **saving)
+    if dist.get_rank() == 1:
+        (folder / "error").write_text(type(error).__name__)
+        os._exit(0)
+
+
+def test_a_rank_that_fails_alone_ends_the_job_with_a_checkpoint(ranks, tmp_path):
+    ranks.run(fail_alone, tmp_path, world=2, dying=1)
+    assert (tmp_path / "error").read_text() == "ZeroDivisionError"
+    assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 1
+
+
 class ShardedTowers(Validating, Sharded):
     pass
 
@@ -321,7 +444,7 @@ class ShardedTowers(Validating, Sharded):
 def resume_sharded(folder):
     whole = None
     for options in {"callbacks": [Saving(folder)]}, {"ckpt_path": folder / "step-0-3"}:
-        using = GatherModelParallel(3, 1, exact_train=True)
+        using = GatherModelParallel(3, 1)
         model = run(shuffling, model=ShardedTowers, using=using, val=None, max_epochs=1, **options)
         whole = whole or model
     assert joined_batches(model) == [joined_batches(whole)[0][3:]]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
@@ -23,7 +24,6 @@ from tests.strategies.training.models import (
     strategy,
     weights_of,
 )
-from tests.trainers import sharding_warnings
 
 
 class Skipping(Towers):
@@ -117,25 +117,20 @@ def state_rows():
     loader = DataLoader(
         Stream(cut(shares([4, 5, 1])[dist.get_rank()], 3)), None, collate_fn=collate
     )
-    warned = {}
     for how in "call", "log", "never":
-        with sharding_warnings() as warned[how]:
-            fit(model := Stating(how), loader)
+        fit(model := Stating(how), loader)
         reference = Towers()
         expected = plain_loop([join_streams(shares([4, 5, 1]), 3)], reference, loss_of=loss_of)
         assert torch.allclose(weights_of(model), expected, 1e-9, 1e-9) == (how != "never")
-    return warned
 
 
-def test_a_step_states_its_rows_or_is_warned(ranks):
-    warned = ranks.run(state_rows)[0]
-    assert warned["call"] == warned["log"] == []
-    assert ["set_batch_size" in each for each in warned["never"]] == [True]
+def test_a_step_states_the_rows_of_a_ready_made_batch(ranks):
+    ranks.run(state_rows)
 
 
 class Listing(Towers):
     def training_step(self, images, batch_idx):
-        return self.loss(torch.stack(images)[:, 0])
+        return self.loss(torch.stack(images)[:, 0]).square().sqrt()  # no mean shows its count
 
 
 def train_on_lists_of_images():
@@ -145,14 +140,14 @@ def train_on_lists_of_images():
         return [torch.full((3,), each) for each in ids]
 
     loader = DataLoader(Stream(shares([8, 5, 6])[dist.get_rank()]), 4, collate_fn=collate)
-    with sharding_warnings() as warned:
-        fit(Listing(), loader)
-    return warned
+    fit(model := Listing(), loader)
+    assert_close(weights_of(model), plain_loop([join_streams(shares([8, 5, 6]), 4)]))
+    fit(model := Listing(), DataLoader(range(19), 4, collate_fn=collate))
+    assert_close(weights_of(model), plain_loop([cut(range(19), 12)]))
 
 
-def test_a_stream_whose_batches_do_not_show_its_batch_size_is_warned(ranks):
-    for (warning,) in ranks.run(train_on_lists_of_images):
-        assert "set_batch_size" in warning
+def test_the_rows_are_the_samples_that_went_into_the_batch(ranks):
+    ranks.run(train_on_lists_of_images)
 
 
 def train_with_gaps():
@@ -183,16 +178,26 @@ class Manual(Towers):
         self.automatic_optimization, self.how = False, how
 
     def training_step(self, ids, batch_idx):
-        if self.how == "plain backward":
+        self.optimizers().zero_grad()
+        if self.how == "by hand":
+            gradients = torch.autograd.grad(self.loss(ids), list(self.parameters()))
+            for parameter, gradient in zip(self.parameters(), gradients, strict=True):
+                parameter.grad = self.trainer.strategy.reduce(gradient.contiguous())
+        elif self.how == "plain backward" and batch_idx:
             self.loss(ids).backward()
-        elif self.global_rank != 1:
+        elif self.global_rank != 1 or self.how != "some":
             self.manual_backward(self.loss(ids))
         self.optimizers().step()
+        self.lr_schedulers().step()
 
 
 class Fetching(Towers):
+    def __init__(self, fetches):
+        super().__init__(KINDS)
+        self.fetches = fetches
+
     def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0])
+        return self.loss(torch.cat([next(dataloader_iter)[0] for _ in range(self.fetches)]))
 
 
 class Opaque(Towers):
@@ -200,19 +205,88 @@ class Opaque(Towers):
         return self.loss(torch.tensor(batch.start))
 
 
+class Forgetful(Towers):
+    def training_step(self, ids, batch_idx):
+        self.loss(ids)
+
+
+def take_unusual_steps():
+    world = dist.get_world_size()
+    opaque = DataLoader(Stream(range(14)), 6 // world, collate_fn=lambda ids: slice(ids, None))
+    for model, loader, batches in [
+        (Fetching(1), DataLoader(range(14), 6 // world), cut(range(14), 6)),
+        (Fetching(2), DataLoader(range(23), 6 // world), cut(range(23), 12)),
+        (Manual("by hand"), DataLoader(range(12), 6 // world), cut(range(12), 6)),
+        (Opaque(), opaque, cut(range(14), 6)),
+    ]:
+        fit(model, loader)
+        assert_close(weights_of(model), plain_loop([batches], Towers(model.kinds)))
+    Closure.warning_cache.clear()
+    with pytest.warns(UserWarning, match="`training_step` returned `None`"):
+        fit(Forgetful(), DataLoader(range(6)))
+    if world == 1:
+        fit(Manual("plain backward"), DataLoader(range(4), 2))
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_steps_that_stock_ddp_runs(ranks, world):
+    ranks.run(take_unusual_steps, world=world)
+
+
+class Gathering(Towers):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def training_step(self, ids, batch_idx):
+        if self.how == "self.all_gather":
+            self.all_gather(ids)
+        else:
+            dist.all_gather([torch.empty_like(ids) for _ in range(dist.get_world_size())], ids)
+        self.all_gather(ids.sum())
+        return self.loss(ids)
+
+
+class Normalising(Towers):
+    """Divides its sum by the mean count over the ranks, as DETR does."""
+
+    def __init__(self, states):
+        super().__init__()
+        self.states = states
+
+    def training_step(self, ids, batch_idx):
+        dist.all_reduce(count := torch.tensor(float(len(ids))))
+        if self.states:
+            self.trainer.strategy.set_batch_size(1)
+        return self.loss(ids) * len(ids) / (count.double() / dist.get_world_size())
+
+
+def ragged():
+    return DataLoader(
+        Stream(torch.arange(18).view(2, 9).split([1, 6, 2], 1)[dist.get_rank()]), None
+    )
+
+
 def refuse():
-    loader = DataLoader(range(24), 2)
-    opaque = DataLoader(Stream([0]), collate_fn=lambda ids: slice(ids, None))
+    loader, uneven = DataLoader(range(24), 2), DataLoader(range(23), 2)
     cases = {
         "after it gave its rows": (Skipping(["fused"], [8], "too late"), loader),
         "has returned on some ranks": (Skipping(["fused"], [2]), loader),
         "rank 1, training_step did not call manual_backward": (Manual("some"), loader),
         "in place of loss.backward": (Manual("plain backward"), loader),
-        "takes dataloader_iter": (Fetching(), loader),
-        "finds no tensor": (Opaque(), opaque),
+        "fetches several batches": (Fetching(2), DataLoader(range(7), 2)),
         "use_distributed_sampler=False": (Towers(), own_stream([2, 3, 4], 2, list)),
+        "by self.all_gather, but step 3": (Gathering("self.all_gather"), uneven),
+        "allgather, but step 3": (Gathering("dist"), uneven),
+        "set_batch_size(1) to leave it": (Normalising(False), ragged()),
     }
-    return {text: error_of(fit, *case) for text, case in cases.items()}
+    errors = {text: error_of(fit, *case) for text, case in cases.items()}
+    assert [cases[text][0].global_step for text in cases if "but step" in text] == [0, 0]
+    fit(Gathering("dist"), DataLoader(range(23), 2, drop_last=True))
+    fit(Gathering("dist"), uneven, max_steps=3)
+    fit(model := Normalising(True), ragged())
+    assert_close(weights_of(model), plain_loop([cut(range(18), 9)]))
+    return errors
 
 
 def test_what_cannot_be_exact_is_refused_on_every_rank(ranks):

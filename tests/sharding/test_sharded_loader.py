@@ -1,0 +1,109 @@
+"""``ShardedLoader`` in a plain loop, under Fabric and under accelerate."""
+
+import contextlib
+import copy
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from lightning_gather import all_gather
+from lightning_gather.losses import clip_loss
+from lightning_gather.metrics import KNNAccuracy
+from lightning_gather.samplers import ShardedLoader
+from tests.checks import assert_close
+from tests.losses.grad_cache.test_wrapped_models import as_launched_by_accelerate
+from tests.strategies.training.models import SAMPLES, Stream, weights_of
+from tests.trainers import LiveRanks
+
+
+class Augmented:
+    def __len__(self):
+        return 25
+
+    def __getitem__(self, index):
+        return SAMPLES[index] + torch.randn(4, dtype=torch.float64)
+
+
+def prepare(host, model, optimizer):
+    """The model, the optimizer and the way to go backward."""
+    if host == "fabric":
+        fabric = L.Fabric(
+            accelerator="cpu", strategy="ddp", devices=dist.get_world_size(), plugins=LiveRanks()
+        )
+        fabric.launch()
+        return *fabric.setup(model, optimizer), fabric.backward
+    if host == "accelerate":
+        from accelerate import Accelerator
+
+        own = Accelerator(cpu=True)
+        return *own.prepare(model, optimizer), own.backward
+    wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
+    return wrapped, optimizer, torch.Tensor.backward
+
+
+def train(host, *args):
+    with as_launched_by_accelerate() if host == "accelerate" else contextlib.nullcontext():
+        return train_under(host, *args)
+
+
+def train_under(host, is_stream, saved=None):
+    """The weights after two epochs, and a copy of the state after each step."""
+    torch.manual_seed(0)
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    layer = torch.nn.Linear(4, 6, dtype=torch.float64)
+    model, optimizer, backward = prepare(host, layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+    data = Stream(SAMPLES[:25]) if is_stream else Augmented()
+    loader, states = ShardedLoader(DataLoader(data, 6 // world, shuffle=not is_stream)), []
+    if saved is not None:
+        layer.load_state_dict(saved[0])
+        loader.load_state_dict(saved[1])
+    for _ in range(0 if saved is None else saved[1]["next"], 2):
+        for batch in loader:
+            a, b = model(batch).chunk(2, dim=1)
+            optimizer.zero_grad()
+            backward(loader.weigh(clip_loss(a, b, 5.0) + a.square().mean()))
+            optimizer.step()
+            states.append(copy.deepcopy((layer.state_dict(), loader.state_dict())))
+    return weights_of(layer), states
+
+
+@pytest.mark.filterwarnings("ignore:ShardedLoader deals out")
+@pytest.mark.parametrize(
+    ("host", "is_stream"),
+    [("plain", False), ("plain", True), ("fabric", False), ("accelerate", False)],
+)
+def test_any_ranks_end_with_one_processs_weights_also_after_a_resume(ranks, host, is_stream):
+    pytest.importorskip("accelerate")
+    expected, _ = train("plain", is_stream)
+    for weights, states in ranks.run(train, host, is_stream):
+        assert_close(weights, expected)
+        assert len(states) == 10
+    for step in 1, 4, 6:
+        weights, later = ranks.run(train, host, is_stream, states[step], world=2)[1]
+        assert_close(weights, expected)
+        assert len(later) == 9 - step
+
+
+def evaluate():
+    metric, seen = KNNAccuracy(3), [torch.zeros(0, dtype=torch.int64)]
+    for ids in ShardedLoader(DataLoader(range(19), 2), stand_ins=False):
+        metric.update(SAMPLES[ids], ids % 3)
+        seen.append(ids)
+    return metric.compute().item(), sorted(all_gather(torch.cat(seen)).tolist())
+
+
+def test_evaluation_counts_each_sample_once(ranks):
+    assert ranks.run(evaluate) == [(evaluate()[0], list(range(19)))] * 3
+
+
+def test_the_epoch_advances_unless_it_is_set():
+    loader = ShardedLoader(DataLoader(range(9), 9, shuffle=True))
+    first, second = (torch.cat(list(loader)).tolist() for _ in range(2))
+    loader.set_epoch(0)
+    assert (len(loader), torch.cat(list(loader)).tolist()) == (1, first) != (1, second)
+    with pytest.raises(RuntimeError, match="inside the loop"):
+        loader.weigh(torch.ones(()))

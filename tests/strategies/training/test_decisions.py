@@ -1,0 +1,166 @@
+"""All ranks see one process's logged values, and take each decision alike."""
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LearningRateFinder
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
+
+from lightning_gather.metrics import EmbeddingRetrieval
+from tests.checks import assert_close
+from tests.strategies.training.models import SAMPLES, Towers, fit, weights_of
+from tests.trainers import make_trainer, sharding_warnings
+
+
+def loader(rows, size=6):
+    return DataLoader(range(rows), size // (dist.get_world_size() if dist.is_initialized() else 1))
+
+
+class Summing(Towers):
+    def __init__(self):
+        super().__init__()
+        self.rows = SumMetric()
+
+    def training_step(self, ids, batch_idx):
+        self.rows.update(len(ids))
+        self.log("rows", self.rows, on_step=False, on_epoch=True)
+        self.log("mean", ids.double().mean(), on_step=False, on_epoch=True, sync_dist=True)
+        return self.loss(ids)
+
+    def on_train_epoch_end(self):
+        self.log("first", 30.0 * self.trainer.is_global_zero)
+        self.log("global", 12.0, reduce_fx="sum")
+        if self.trainer.is_global_zero:
+            self.read = [self.trainer.callback_metrics[key].item() for key in ("rows", "mean")]
+        self.trainer.strategy.barrier()
+
+
+def log_at_the_end():
+    with sharding_warnings() as warned:
+        logged = fit(model := Summing(), loader(23)).callback_metrics
+    assert (logged["first"], logged["global"]) == (30, 12)
+    return getattr(model, "read", None), warned
+
+
+def test_what_is_logged_once_is_rank_0s_and_a_read_does_not_communicate(ranks):
+    (read, (warning,)), *others = ranks.run(log_at_the_end)
+    assert (read, others) == ([23, pytest.approx(11)], [(None, [])] * 2)
+    assert "rank 0's value of 'first'" in warning
+
+
+class Stopping(Towers):
+    def __init__(self, hook):
+        super().__init__()
+        self.hook = hook
+
+    def stop(self, hook):
+        if hook == self.hook and self.global_rank == 1 and self.global_step >= 2:
+            self.trainer.should_stop = True
+
+    def training_step(self, ids, batch_idx):
+        self.stop("step")
+        return self.loss(ids)
+
+    def validation_step(self, ids):
+        """Nothing to do."""
+
+    def on_train_batch_end(self, *args):
+        self.stop("batch")
+
+    def on_validation_end(self):
+        self.stop("validation")
+
+    def on_train_epoch_end(self):
+        self.stop("epoch")
+
+
+def stop_on_one_rank():
+    options = {"val": loader(3), "val_check_interval": 4, "max_epochs": 3}
+    hooks = "step", "batch", "validation", "epoch"
+    return [fit(Stopping(hook), loader(30), **options).global_step for hook in hooks]
+
+
+def test_one_rank_may_ask_to_stop(ranks):
+    assert ranks.run(stop_on_one_rank) == [[3, 2, 4, 5]] * 3
+
+
+class Searching(Towers):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+
+def search_lines():
+    make_trainer().fit(model := Searching(), loader(16))
+    return weights_of(model)
+
+
+def test_a_line_search_sees_the_joined_loss(ranks):
+    for weights in ranks.run(search_lines):
+        assert_close(weights, search_lines(), 1e-7)
+
+
+class FindingAgain(LearningRateFinder):
+    def on_fit_start(self, *args):
+        """It searches later."""
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch < 2:
+            self.lr_find(trainer, module)
+
+
+def find_rates(folder):
+    model, finder = Towers(), FindingAgain(num_training_steps=3, update_attr=False)
+    return fit(
+        model, loader(60), callbacks=[finder], max_epochs=3, default_root_dir=folder
+    ).global_step
+
+
+def test_a_tuner_may_search_again_within_the_fit(ranks, tmp_path):
+    assert ranks.run(find_rates, tmp_path, world=2) == [30, 30]
+
+
+class Retrieving(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.retrieval = EmbeddingRetrieval(2, measures=["mrr"])
+
+    def test_step(self, ids, batch_idx, dataloader_idx):
+        if dataloader_idx:
+            self.retrieval.update(documents=SAMPLES[ids], document_ids=ids)
+        else:
+            self.retrieval.update(
+                SAMPLES[ids] + SAMPLES[ids + 20], relevant_ids=ids[:, None].tolist()
+            )
+        self.log_dict(self.retrieval)
+
+
+def retrieve():
+    return make_trainer().test(Retrieving(), [loader(7), loader(16)], verbose=False)
+
+
+def test_a_metric_may_get_its_queries_and_its_corpus_from_two_loaders(ranks):
+    metric = Retrieving().retrieval
+    metric.update(SAMPLES[:7] + SAMPLES[20:27], relevant_ids=[[each] for each in range(7)])
+    metric.update(documents=SAMPLES[:16], document_ids=torch.arange(16))
+    value = pytest.approx(metric.compute()["mrr@2"].item())
+    assert ranks.run(retrieve) == [[{f"mrr@2/dataloader_idx_{at}": value} for at in (0, 1)]] * 3
+
+
+class Persisting(Summing):
+    def __init__(self):
+        super().__init__()
+        self.rows.persistent(True)
+
+    def test_step(self, ids):
+        self.rows.update(len(ids))
+
+
+def test_loaded_metric_states_count_once(ranks):
+    def load_and_test():
+        (model := Persisting()).load_state_dict({"rows.sum_value": torch.tensor(24.0)}, False)
+        make_trainer().test(model, loader(7), verbose=False)
+        return model.rows.compute().item()
+
+    assert ranks.run(load_and_test) == [31] * 3

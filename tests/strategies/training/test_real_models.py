@@ -1,0 +1,298 @@
+"""Augmentation, dropout, BatchNorm and means over tokens, with no change to the module."""
+
+import copy
+import io
+import random
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Subset, get_worker_info
+
+from lightning_gather import GatherMismatchError, all_gather
+from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.losses import chunked_forward, clip_loss
+from tests.checks import assert_close, error_of, recorded_calls, the_same_error
+from tests.strategies.training.models import SAMPLES, cut, fit, own_stream, strategy
+from tests.trainers import make_trainer, notices
+
+
+class Net(L.LightningModule):
+    def __init__(self, make_net, loss=lambda module, x: module.net(x).sin().mean()):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.loss = make_net().double(), loss
+
+    def training_step(self, batch):
+        return self.loss(self, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def state_after(make_module, dataset, size=12, **options):
+    """On these ranks, or on one device under Lightning's own strategy."""
+    module, world = make_module(), dist.get_world_size() if dist.is_initialized() else 1
+    loader = DataLoader(dataset, size // world, **options.pop("loading", {}))
+    make_trainer(**{"max_epochs": 2} | options).fit(module, loader)
+    assert not any("_joins_ranks" in vars(x) or "forward" in vars(x) for x in module.net.modules())
+    return dict(module.state_dict())
+
+
+def assert_as_one_device(ranks, *args, **options):
+    expected = state_after(*args, **options)
+    for state in ranks.run(state_after, *args, **options):
+        assert_close(state, expected)
+
+
+class Augmented:
+    def __len__(self):
+        return 25
+
+    def __getitem__(self, index):
+        info = get_worker_info()
+        assert info is None or type(info.dataset) is Subset
+        return SAMPLES[index] + torch.randn(4) + np.random.rand() + random.random()
+
+
+class Batched(Augmented):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def linear():
+    return Net(lambda: nn.Linear(4, 3))
+
+
+def test_a_samples_augmentation_is_the_same_on_any_ranks_and_workers(ranks):
+    nested = Subset(Subset(Augmented(), range(25)), range(25))
+    (expected,) = ranks.run(state_after, linear, nested, loading={"shuffle": True}, world=1)
+    for dataset, workers in (nested, 0), (Subset(Batched(), range(25)), 1):
+        loading = {"shuffle": True, "num_workers": workers, "persistent_workers": bool(workers)}
+        assert_close(ranks.run(state_after, linear, dataset, loading=loading)[0], expected)
+
+
+class Drawing(Net):
+    def __init__(self, is_manual=False):
+        super().__init__(lambda: nn.Linear(4, 3))
+        self.automatic_optimization, self.own, self.shared = not is_manual, [], []
+        random.seed(0)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.own.append(torch.rand(()).item())
+        return batch
+
+    def training_step(self, batch):
+        self.own.append(torch.rand(()).item())
+        self.shared.append(random.random())
+        loss = self.net(batch).mean()
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        return self.optimizers().step()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.shared.append(torch.rand(()).item())
+
+    def predict_step(self, batch):
+        return torch.rand(len(batch))
+
+
+def draw(is_manual, **options):
+    fit(model := Drawing(is_manual), DataLoader(Augmented(), 4), using=strategy(**options))
+    return model.own, model.shared
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_steps_draw_apart_and_optimizers_alike(ranks, is_manual):
+    own, shared = zip(*ranks.run(draw, is_manual), strict=True)
+    assert len({number for numbers in own for number in numbers}) == 3 * 6
+    assert shared[0] == shared[1] == shared[2]
+    assert len(set(shared[0])) == 6
+    assert len({numbers[0] for numbers, _ in ranks.run(draw, is_manual, seed_draws=False)}) == 1
+
+
+def predict_thrice():
+    model, trainer, results = Drawing(), make_trainer(), []
+    for seed in 1, None, 1:
+        if seed:
+            torch.manual_seed(seed + dist.get_rank())
+        results.append(all_gather(torch.cat(trainer.predict(model, DataLoader(range(6), 2)))))
+    assert torch.equal(results[0], results[2])
+    assert len(torch.cat(results[:2]).unique()) == 12
+
+
+def test_predictions_differ_unless_the_user_seeds(ranks):
+    ranks.run(predict_thrice)
+
+
+class Activated(nn.BatchNorm2d):
+    """As timm's, it has its own forward around the functional call."""
+
+    def forward(self, x):
+        self.num_batches_tracked += 1
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, True
+        ).tanh()
+
+
+def normalised():
+    return nn.Sequential(
+        nn.BatchNorm1d(4, momentum=None),
+        nn.Linear(4, 8),
+        nn.BatchNorm1d(8, affine=False),
+        nn.Unflatten(1, (2, 2, 2)),
+        Activated(2),
+        nn.Flatten(),
+        nn.Linear(8, 6),
+        nn.BatchNorm1d(6).eval(),
+    )
+
+
+def contrastive(module, x):
+    module.net[-1].eval()
+    return clip_loss(*module.net(x + 1000).chunk(2, dim=1), 5.0) + module.net(x).sin().mean()
+
+
+def recomputed(module, x):
+    return checkpoint(module.net, x, use_reentrant=False).sin().mean()
+
+
+def penalised(module, x):
+    output = module.net(x := x.requires_grad_())
+    (gradient,) = torch.autograd.grad(output[:, 0].sin().sum(), x, create_graph=True)
+    return gradient.square().mean() + output.mean()
+
+
+def copying(module, x):
+    copy.deepcopy(module.trainer.callbacks)
+    torch.save(module, io.BytesIO())
+    return module.net(x).sin().mean() + 0 * copy.deepcopy(module).net.eval()(x).mean().detach()
+
+
+@pytest.mark.parametrize("loss", [contrastive, recomputed, penalised, copying])
+def test_batch_norm_sees_the_joined_batch(ranks, loss):
+    options = {"callbacks": [GatherOutputs("train", keys="loss")]} if loss is copying else {}
+    rows = 15 if loss is contrastive else 14
+    assert_as_one_device(ranks, lambda: Net(normalised, loss), SAMPLES[:rows], **options)
+
+
+def test_ranks_of_one_row_and_the_pass_of_weight_averaging(ranks):
+    def options():
+        return {"callbacks": [StochasticWeightAveraging(0.1, 1, device="cpu")], "size": 3}
+
+    def make():
+        return Net(lambda: nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+
+    expected = state_after(make, SAMPLES[:8], **options())
+    for state in ranks.run(state_after, make, SAMPLES[:8], sync_batchnorm=True, **options()):
+        assert_close(state, expected)
+
+
+def in_chunks():
+    def loss(module, x):
+        return clip_loss(*chunked_forward(module.net, x, chunk_size=2).chunk(2, dim=1), 5.0)
+
+    fit(module := Net(normalised, loss), own_stream([4, 3, 0], 4, lambda ids: OwnRows(ids)))
+    return dict(module.state_dict())
+
+
+class OwnRows(torch.utils.data.IterableDataset):
+    def __init__(self, ids):
+        self.ids = ids
+
+    def __iter__(self):
+        return iter(SAMPLES[self.ids])
+
+
+def test_the_ranks_kth_chunks_are_normalised_together(ranks):
+    def loss(module, x):
+        output = torch.cat([module.net(x[[0, 1, 4, 5]]), module.net(x[[2, 3, 6]])])
+        return clip_loss(*output.chunk(2, dim=1), 5.0)
+
+    expected = state_after(lambda: Net(normalised, loss), SAMPLES[:7], max_epochs=1)
+    assert_close(ranks.run(in_chunks)[0], expected)
+
+
+def skip_beside_batch_norm():
+    """Rank 1 returns None before the layers in step 0, between them in 1, and before them in 2."""
+
+    def loss(module, x):
+        step, skips = module.global_step, module.global_rank == 1
+        if skips and step != 1:
+            return None
+        hidden = module.net[:3](x)
+        return None if skips else module.net[3:](hidden).sin().mean()
+
+    fit(module := Net(normalised, loss), DataLoader(SAMPLES[:18], 2))
+    expected = Net(normalised)
+    optimizer = expected.configure_optimizers()
+    for step, ids in enumerate(cut(range(18), 6)):
+        x, kept = SAMPLES[ids], [0, 1, 4, 5]
+        hidden = expected.net[:3](x)[kept] if step == 1 else expected.net[:3](x[kept])
+        optimizer.zero_grad()
+        expected.net[3:](hidden).sin().mean().backward()
+        optimizer.step()
+    assert_close(module.state_dict(), expected.state_dict())
+
+
+def test_a_step_may_return_none_beside_joined_layers(ranks):
+    ranks.run(skip_beside_batch_norm)
+
+
+class Sampling(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if trainer.is_global_zero:
+            module.net(batch)
+
+
+def use_layers_in_other_ways():
+    def branch(module, x):
+        return module.net[: 1 + 2 * module.global_rank](x).mean() if module.global_rank else x.sum()
+
+    def shuffle(module, x):
+        return module.net(module.all_gather(x)[0]).mean()
+
+    loader, counts = DataLoader(SAMPLES[:12], 2), []
+    with notices() as told:
+        fit(Net(normalised), loader, callbacks=[Sampling()])
+    assert sum("sync_batchnorm=False" in each for each in told) == (dist.get_rank() == 0)
+    fit(Net(normalised, shuffle), loader, using=strategy(sync_batchnorm=False))
+    for joins in False, True:
+        with recorded_calls() as calls:
+            fit(Net(normalised), loader, using=strategy(sync_batchnorm=joins), max_steps=1)
+        counts.append(len(calls))
+    assert counts[1] - counts[0] <= 4 * 3 * (dist.get_world_size() - 1)
+    return [error_of(fit, Net(normalised, loss), loader) for loss in (branch, shuffle)]
+
+
+def test_layers_that_cannot_be_joined_get_an_error_with_the_cure(ranks):
+    for errors in zip(*ranks.run(use_layers_in_other_ways, world=2), strict=True):
+        assert "sync_batchnorm=False" in the_same_error(errors, GatherMismatchError)
+
+
+def over_tokens(module, x):
+    logits, labels = module.net(x).view(-1, 3), (x.flatten() * 3).long().clamp(-1, 2)
+    weights = torch.tensor([1.0, 3.0, 9.0], dtype=torch.float64)
+    return (
+        F.cross_entropy(logits, labels, ignore_index=-1)
+        + 0.5 * F.cross_entropy(logits, labels.abs(), weights)
+        + F.cross_entropy(logits, labels, ignore_index=-1, label_smoothing=0.2)
+        - logits[labels > 0].sin().mean() / 3
+        + F.mse_loss(logits[labels < 1], logits[labels < 1].detach() * 2)
+        + logits.view(len(x), -1).mean(0).mean()
+        + clip_loss(*module.net(x).chunk(2, dim=1), 5.0)
+    )
+
+
+def test_each_mean_is_weighted_by_its_own_count(ranks):
+    options = {"accumulate_grad_batches": 2}
+    assert_as_one_device(
+        ranks, lambda: Net(lambda: nn.Linear(4, 12), over_tokens), SAMPLES[:28], **options
+    )

@@ -25,9 +25,10 @@ plugins:
 nav:
   - index.md
   - Train and evaluate:
-      - lightning.md
       - training.md
+      - evaluation.md
       - callbacks.md
+      - hosts.md
       - accelerators.md
       - sharded-models.md
   - Losses:

@@ -21,14 +21,15 @@ try:
 except ImportError as error:
     raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from error
 
-DIGITS, HELD_OUT = 1797, 400
-GLOBAL_BATCH = 240
+HELD_OUT, GLOBAL_BATCH = 400, 240
 
 
-def noise(ids, epoch):
-    """It depends on the sample and the epoch, so any number of ranks trains on the same images."""
-    table = torch.randn(DIGITS, 8, 8, generator=torch.Generator().manual_seed(epoch))
-    return 0.1 * table.to(ids.device, non_blocking=True)[ids]
+class Noisy(TensorDataset):
+    """The strategy seeds each sample's draws, so any number of ranks trains on the same images."""
+
+    def __getitem__(self, index):
+        (image,) = super().__getitem__(index)
+        return (image + 0.1 * torch.randn_like(image),)
 
 
 def tower():
@@ -53,8 +54,7 @@ class HalvesCLIP(L.LightningModule):
         return self.top(images[:, :4]), self.bottom(images[:, 4:])
 
     def training_step(self, batch):
-        images, ids = batch
-        loss = self.loss(*self(images + noise(ids, self.current_epoch)))  # over all ranks' pairs
+        loss = self.loss(*self(*batch))  # over all ranks' pairs
         self.log_dict({"loss": loss, "temperature": self.loss.temperature}, prog_bar=True)
         return loss
 
@@ -64,7 +64,7 @@ class HalvesCLIP(L.LightningModule):
         return {"top": top, "bottom": bottom}  # for GatherOutputs
 
     def on_test_epoch_end(self):
-        self.log_dict(self.retrieval.compute(), sync_dist=True)
+        self.log_dict(self.retrieval.compute())
         self.retrieval.reset()
 
     def configure_optimizers(self):
@@ -108,7 +108,7 @@ def main():
         accelerator="cuda" if gpus else "cpu",
         devices=args.devices or gpus or 2,
         num_nodes=args.nodes,
-        strategy=GatherDDPStrategy(exact_train=True),
+        strategy=GatherDDPStrategy(),
         callbacks=[outputs],
         max_epochs=args.epochs,
         logger=False,
@@ -116,8 +116,7 @@ def main():
     )
     batch_size = max(2, GLOBAL_BATCH // trainer.world_size)
     model = HalvesCLIP()
-    numbered = TensorDataset(training, torch.arange(len(training)))
-    trainer.fit(model, DataLoader(numbered, batch_size, shuffle=True))
+    trainer.fit(model, DataLoader(Noisy(training), batch_size, shuffle=True))
     (scores,) = trainer.test(model, DataLoader(TensorDataset(held_out), batch_size), verbose=False)
 
     if trainer.is_global_zero:

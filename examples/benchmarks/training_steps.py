@@ -1,4 +1,4 @@
-"""What exact training, and keeping streams in step, add to training steps of 10 ms.
+"""What exact training, with its seeding and logs, adds to training steps of 10 ms.
 
 python examples/benchmarks/training_steps.py [--steps 100] [--step-ms 10]
 """
@@ -21,11 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gather.strategies import GatherDDPStrategy
 
 BATCH_SIZE = 8
-STRATEGIES = {
-    "Lightning's DDP": DDPStrategy,
-    "by default": GatherDDPStrategy,
-    "exact_train": functools.partial(GatherDDPStrategy, exact_train=True),
-}
+STRATEGIES = {"Lightning's DDP": DDPStrategy, "ours": GatherDDPStrategy}
 
 
 class Stream(IterableDataset):
@@ -45,7 +41,8 @@ class Sleeper(L.LightningModule):
 
     def training_step(self, ids):
         time.sleep(self.step_seconds)
-        return (ids - self.mean).square().mean()
+        self.log("loss", loss := (ids - self.mean).square().mean(), on_epoch=True)
+        return loss
 
     def on_train_epoch_start(self):
         dist.barrier()

@@ -17,7 +17,7 @@ from lightning_gather.collectives import (
     local_slice,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GatherLayer",

@@ -14,6 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # of all dimensions, lazy and synced
+# For an operator: a CUDA graph would replay its kernels without the host's work between them.
+RUNS_ON_THE_HOST: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 _HOOK_KEY = -1  # torch numbers its own hooks from 0
 
 

@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import StepState, current_step, name_group
 from lightning_gather._precision import accumulation_dtype
-from lightning_gather._torch_internals import group_by_name, never_compiled
+from lightning_gather._torch_internals import RUNS_ON_THE_HOST, group_by_name, never_compiled
 from lightning_gather.losses._engine._graph import (
     known_gradients,
     refuse_second_derivative,
@@ -198,17 +198,11 @@ def _empty_results(tensors: Sequence[Tensor], call: str, after: Tensor) -> list[
     return [loss, _new_ticket(), *stats, *gradients]
 
 
-# CUDA graphs would replay the kernels without the host's work between them.
-_TAGS: Any = (
-    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
-)
-
-
 @torch.library.custom_op(
     "lightning_gather::loss",
     mutates_args=(),
     schema="(Tensor[] tensors, str call, Tensor after) -> Tensor[]",
-    **_TAGS,
+    **RUNS_ON_THE_HOST,
 )
 def _run_loss(tensors: Sequence[Tensor], call: str, after: Tensor) -> list[Tensor]:
     known, results = _read(call), _empty_results(tensors, call, after)
@@ -262,7 +256,7 @@ def _as_promised(found: Tensor | None, empty: Tensor) -> Tensor:
     "lightning_gather::weight_of_rows",
     mutates_args=(),
     schema="(Tensor weight, Tensor ticket) -> Tensor",
-    **_TAGS,
+    **RUNS_ON_THE_HOST,
 )
 def _weight_of_rows(weight: Tensor, ticket: Tensor) -> Tensor:
     """An operator, since the rank's weight is known only after the forward pass, and varies."""

@@ -69,6 +69,13 @@ class Logs:
         """The training epoch's totals so far, for a checkpoint. Every rank must call this."""
         return self._epochs[0].export()
 
+    def join_latest_step(self) -> None:
+        """So that a checkpoint holds what a monitor would read next. Every rank must call this."""
+        if self._joins_steps:
+            self._steps[0].join()
+        if running_step() is not None and self._trainer.training:
+            _ = self._trainer.callback_metrics  # Lightning copies them only as the step ends
+
     def carry_over(self, totals: dict[str, Any]) -> None:
         self._epochs[0].carry_over(totals)
 

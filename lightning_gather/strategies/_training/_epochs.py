@@ -80,6 +80,8 @@ class Training:
     def save(self, checkpoint: dict[str, Any], alone: bool) -> None:
         self._saved = self.progress
         if self.progress is not None:
+            if not alone:
+                self._logs.join_latest_step()
             self.progress.add_to(checkpoint, self._trainer, alone, self._loop, self._logs)
 
     def start(self) -> None:
@@ -174,7 +176,7 @@ class Training:
         assert self.progress is not None
         if fetched.step.is_last:
             self.progress.length = fetched.step.index + 1
-        fetched = self.steps.with_a_batch(fetched)
+        fetched = self.steps.spare.in_place_of_none(fetched)
         self._loop.feed.replace(fetched)
         rows = enumerate(fetched.step.rows_by_rank)
         first_real = next((rank for rank, count in rows if count != 0), 0)

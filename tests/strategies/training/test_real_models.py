@@ -183,6 +183,20 @@ def test_batch_norm_sees_the_joined_batch(ranks, loss):
     assert_as_one_device(ranks, lambda: Net(normalised, loss), SAMPLES[:rows], **options)
 
 
+def traceable():
+    return nn.Sequential(nn.BatchNorm1d(4), *normalised()[1:-1])
+
+
+def compiled(module, x):
+    return torch.compile(module.net, backend="aot_eager", fullgraph=True)(x).sin().mean()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="not tried with an older compiler")
+def test_a_compiled_model_keeps_its_graph(ranks):
+    for state in ranks.run(state_after, lambda: Net(traceable, compiled), SAMPLES[:14], world=2):
+        assert_close(state, state_after(lambda: Net(traceable), SAMPLES[:14]))
+
+
 def test_ranks_of_one_row_and_the_pass_of_weight_averaging(ranks):
     def options():
         return {"callbacks": [StochasticWeightAveraging(0.1, 1, device="cpu")], "size": 3}

@@ -19,9 +19,15 @@ from lightning_gather.losses._grad_cache._inputs import (
     tensors_in,
     with_tensors,
 )
-from lightning_gather.losses._grad_cache._modules import communicates, find_modules, takes_fillers
+from lightning_gather.losses._grad_cache._modules import (
+    communicates,
+    communicates_in_evaluation,
+    find_modules,
+    takes_fillers,
+)
 from lightning_gather.losses._grad_cache._outputs import Joiner, select_output
 from lightning_gather.losses._grad_cache._padding import PaddingTrial
+from lightning_gather.losses._grad_cache._reminders import switches_of
 from lightning_gather.losses._grad_cache._replay import ChunkRunner
 from lightning_gather.losses._grad_cache._replay_check import raise_if_a_replay_differed
 from lightning_gather.losses._grad_cache._splitting import (
@@ -103,7 +109,8 @@ def chunked_forward(
         raise_if_a_replay_differed()
     trial = None
     if batch.mask is not None:
-        trial = PaddingTrial(batch, encoder, modules, chunk_mask, chunk_output)
+        switches = switches_of(encoder, args, kwargs)
+        trial = PaddingTrial(batch, encoder, modules, chunk_mask, chunk_output, switches)
     needs = max(1, math.ceil(batch.rows / chunk_size)), bool(trial and trial.is_due)
     if must_agree:
         needs = tuple(map(max, zip(*comm.handshake(_CALL, needs), strict=True)))
@@ -113,7 +120,11 @@ def chunked_forward(
     for module in modules if chunk_modules is not None and torch.is_grad_enabled() else ():
         runner.wrappers.begin(module)
     if trial and is_trial_due:
-        trial.run(runner.rehearse, runner.rounding, min(2, chunk_size), has_peers=comm.size > 1)
+        has_peers = comm.size > 1 and (
+            chunk_group is not None or any(map(communicates_in_evaluation, modules))
+        )
+        if trial.is_due or has_peers:
+            trial.run(runner.rehearse, runner.rounding, min(2, chunk_size), has_peers)
     sides = trial.sides if trial else Sides()
     order = order_by_length(batch) if any(sides) and count > 1 else None
     chunks = split(batch, order, chunk_sizes(batch.rows, chunk_size, count), sides)
@@ -128,7 +139,7 @@ def chunked_forward(
         warnings.warn(_FOUND_LATE, stacklevel=2)
     if _looks_packed(batch, outputs[0], chunk_size):
         warnings.warn(_PACKED, stacklevel=2)
-    joiner = Joiner(batch, chunks, order, chunk_pad_value, trial.per_token if trial else None)
+    joiner = Joiner(batch, chunks, order, chunk_pad_value, trial.per_token if trial else {})
     return runner.wrappers.end(joiner.join(outputs), encoder, list(runner.modules))
 
 

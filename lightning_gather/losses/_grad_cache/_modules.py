@@ -33,7 +33,11 @@ def find_modules(encoder: Any, chunk_modules: Any) -> list[nn.Module]:
 def communicates(module: nn.Module) -> bool:
     """Whether each forward pass of ``module`` itself needs the other ranks."""
     joins_ranks = isinstance(module, nn.SyncBatchNorm) or _leaves_out_stand_ins(module)
-    if is_sharded(module) or (joins_ranks and module.training):
+    return (joins_ranks and module.training) or communicates_in_evaluation(module)
+
+
+def communicates_in_evaluation(module: nn.Module) -> bool:
+    if is_sharded(module):
         return True
     # DeepSpeed's ZeRO-3 gives a `ds_id` to the parameters that it shards.
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False))

@@ -1,6 +1,6 @@
 """Joins the chunks' outputs. Unlike ``tree_concat``, it keeps the graph and allows constants."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +39,9 @@ class Joiner:
     chunks: Sequence[Chunk]  # with any fillers last
     order: list[int] | None  # the batch's rows as the chunks hold them, if they were sorted
     pad_value: float | None
-    # The paths of the outputs whose shape was seen to follow the number of columns, if known.
-    per_token: Collection[str] | None
+    # By an output's path, whether its shape was seen to follow the number of columns. The trial
+    # does not see what the encoder returns only in training.
+    per_token: Mapping[str, bool]
 
     def join(self, outputs: Sequence[Any]) -> Any:
         """One output in the inputs' order. What has no rows must be equal in all chunks."""
@@ -84,7 +85,7 @@ class Joiner:
         if len({chunk.length for chunk in self.chunks}) > 1:
             return True
         # An embedding may happen to be as wide as every chunk is long.
-        return bool(others) if self.per_token is None else path in self.per_token
+        return self.per_token.get(path, bool(others))
 
     def _join_tokens(self, outputs: Sequence[Tensor], mask: Tensor, path: str) -> Tensor:
         length, others = mask.shape[1], outputs[0].ndim - 2

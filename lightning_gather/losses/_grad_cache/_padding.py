@@ -1,6 +1,6 @@
 """Tries on one row whether the encoder ignores padding, before any chunk loses its own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ _CHANGES = (
 
 class _Finding(NamedTuple):
     is_ignored: bool
-    per_token: frozenset[str] | None = None  # the outputs' paths
+    per_token: Mapping[str, bool] = {}  # by each output's path
 
 
 class PaddingTrial:
@@ -43,7 +43,9 @@ class PaddingTrial:
         self._row = losses[max(losses)] if losses else None
         start, end = (0, length) if self._row is None else batch.spans[self._row]
         self._padded = Sides(start > 0, end < length)
-        self._reminder = reminder_for(encoder, modules, self._padded, *topic)
+        # An input that is by chance as wide as this batch is long would lose columns too.
+        cut_inputs = tuple(x.shape[:2] == batch.mask.shape for x in batch.tensors)
+        self._reminder = reminder_for(encoder, modules, self._padded, cut_inputs, *topic)
         self.is_due = any(self._padded) and self._reminder.count_call() and self._is_ignored
         self.warning: str | None = None
 
@@ -53,8 +55,8 @@ class PaddingTrial:
         return self._padded if self._is_ignored else Sides()
 
     @property
-    def per_token(self) -> frozenset[str] | None:
-        return self._reminder.finding and self._reminder.finding.per_token
+    def per_token(self) -> Mapping[str, bool]:
+        return self._reminder.finding.per_token if self._reminder.finding else {}
 
     @property
     def _is_ignored(self) -> bool:
@@ -88,17 +90,17 @@ class PaddingTrial:
         self, wholes: dict[str, Tensor], cuts: dict[str, Tensor], chunk: Chunk, rounding: Rounding
     ) -> _Finding:
         is_token = self._mask[self._row, chunk.columns] != 0
-        per_token, verdicts = set(), []
+        per_token, verdicts = dict.fromkeys(cuts, False), []
         for path, cut in cuts.items():
             whole = wholes[path]
             if whole.shape != cut.shape and cut.shape[:2] == (chunk.rows, chunk.length):
-                per_token.add(path)
+                per_token[path] = True
                 is_padding = ~is_token.to(cut.device).view(-1, *[1] * (cut.ndim - 2))
                 whole, cut = (x.masked_fill(is_padding, 0) for x in (whole[:, chunk.columns], cut))
             if whole.shape != cut.shape:
                 return _Finding(is_ignored=False)
             verdicts.append(rounding.differ(whole, cut, _SLACK))
-        return _Finding(not any(verdicts), frozenset(per_token))
+        return _Finding(not any(verdicts), per_token)
 
 
 def _tensors_by_path(data: Any, path: str) -> Iterator[tuple[str, Tensor]]:

@@ -1,8 +1,9 @@
 """What costly checks have found out about an encoder, and when they are due again."""
 
+import enum
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,3 +32,14 @@ def reminder_for(encoder: Any, modules: Sequence[nn.Module], *topic: Hashable) -
     weighted = (x for x in modules if next(x.parameters(recurse=False), None) is not None)
     owner = next(weighted, kind)
     return _reminders.setdefault(owner, {}).setdefault((kind, len(modules), *topic), Reminder())
+
+
+def switches_of(encoder: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """The arguments that may choose between an encoder's towers, as ``is_query=True`` does."""
+    while isinstance(encoder, functools.partial):
+        args, kwargs, encoder = (*encoder.args, *args), {**encoder.keywords, **kwargs}, encoder.func
+    return frozenset(
+        (name, id(value) if isinstance(value, nn.Module) else value)
+        for name, value in (*enumerate(args), *kwargs.items())
+        if isinstance(value, bool | str | enum.Enum | nn.Module)
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gather._comm import StepState, current_step, use_step
@@ -69,6 +70,10 @@ class ChunkRunner:
                     module.training = False
 
             stack.enter_context(ChunkState(self._accelerators).restored())
+            # torch's transformers take a path of their own here. Unlike training's it zeroes the
+            # padding, and it fails under the CPU's autocast.
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             for module in self.modules:

@@ -167,6 +167,64 @@ def test_positions_that_start_at_zero_are_noticed_once_they_have_learned():
         assert_close(masked(encoder, **tokens, chunk_size=2), encoder(**tokens))
 
 
+class Transformer(nn.Module):
+    def __init__(self, pools_padding):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.table, self.layers = nn.Embedding(10, 4), nn.TransformerEncoder(layer, 1)
+        self.pools_padding = pools_padding
+
+    def forward(self, input_ids, attention_mask):
+        states = self.layers(self.table(input_ids), src_key_padding_mask=attention_mask == 0)
+        return (states if self.pools_padding else states * attention_mask[..., None]).sum(1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_trial_takes_trainings_path_through_torchs_transformer():
+    encoder, tokens = Transformer(pools_padding=True).double(), padded([2, 7, 1, 6, 3], 8)
+    with pytest.warns(UserWarning, match="keeps the padding"):
+        assert_close(masked(encoder, **tokens, chunk_size=2), encoder(**tokens))
+    with torch.autocast("cpu"):
+        masked(Transformer(pools_padding=False), **tokens, chunk_size=2)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_tokens_that_only_training_returns_come_back_in_their_columns():
+    table, tokens = nn.Embedding(10, 3, dtype=torch.float64), padded([2, 5, 1], 8)
+
+    def encode(input_ids, attention_mask):
+        states = table(input_ids) * attention_mask[..., None]
+        return (states.sum(1), states) if table.training else states.sum(1)
+
+    assert_close(masked(encode, **tokens, chunk_size=3, chunk_pad_value=0), encode(**tokens))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_each_tower_behind_one_function_has_its_own_trial(is_bound):
+    towers = {"query": Encoder(), "title": Encoder(), "body": Positional().double()}
+    tokens = padded([2, 7, 1, 6, 3], 8, "left")
+
+    def encode(name, **inputs):
+        return towers[name](**inputs)
+
+    calls = [[functools.partial(encode, name)] if is_bound else [encode, name] for name in towers]
+    with pytest.warns(UserWarning, match="keeps the padding"):
+        outputs = [masked(*call, **tokens, chunk_size=2) for call in calls]
+    assert_close(outputs, [tower(**tokens) for tower in towers.values()])
+
+
+def test_features_that_are_as_wide_as_one_batch_is_long_stay_whole():
+    encoder, features = Encoder(), torch.randn(3, 8, dtype=torch.float64)
+
+    def encode(features, **tokens):
+        return encoder(**tokens) + features.sum(1, keepdim=True)
+
+    batches = [padded([2, width, 1], width) for width in (6, 7, 8)]
+    with pytest.warns(UserWarning, match="keeps the padding"):
+        outputs = [masked(encode, features, **tokens, chunk_size=2) for tokens in batches]
+    assert_close(outputs, [encode(features, **tokens) for tokens in batches])
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_the_trial_leaves_no_trace(is_compiled):
     model, tokens, results = Positional(), padded([2, 7, 1, 6, 3], 8), []
@@ -215,3 +273,17 @@ def test_ranks_that_agree_on_the_chunks(ranks):
     assert_close(torch.cat(outputs), encoder(**tokens))
     assert sizes == ([2, 2, 1], [0, 0, 0], [1, 1, 0])
     assert "rank 1: chunk_mask='mask' is not among" in the_same_error(errors, ValueError)
+
+
+def encode_beside_a_joined_layer(encoder, tokens):
+    encoder.dropout._joins_ranks = True  # as the strategy marks BatchNorm
+    own = {name: own_rows(x, (3, 1, 1)) for name, x in tokens.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return masked(encoder, **own, chunk_size=2).detach()
+
+
+def test_a_trial_that_needs_no_peers_may_fail(ranks):
+    encoder, tokens = FixedLength().double(), padded([2, 7, 1, 8, 3], 8)
+    outputs = ranks.run(encode_beside_a_joined_layer, encoder, tokens)
+    assert_close(torch.cat(outputs), encoder(**tokens))

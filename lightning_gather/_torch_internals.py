@@ -81,6 +81,11 @@ def global_forward_pre_hook(hook: Callable[..., None]) -> Iterator[None]:
             hooks.pop(_HOOK_KEY, None)
 
 
+def is_transformed() -> bool:
+    """Whether a transform of ``torch.func`` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def count_writes(tensor: torch.Tensor) -> int:
     """Unlike a comparison of values, this finds a change without a wait for the device."""
     return tensor._version

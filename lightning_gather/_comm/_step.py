@@ -16,7 +16,8 @@ class StepState:
     loss_weight: float = 1.0
     # If a list, it gets a result of each collective whose backward pass all ranks must run.
     gathered: list[Tensor] | None = None
-    joined_layers: list[str] = field(default_factory=list)  # the BatchNorm layers that have run
+    # The BatchNorm layers that have run, each with the first dimension of its input.
+    joined_layers: list[tuple[str, int]] = field(default_factory=list)
     has_gathered_rows: bool = False  # set in a stand-in step, which may then rightly keep them
     has_loss_rows: bool = False  # whether one of our losses has taken rows of this rank
 

@@ -29,6 +29,7 @@ from lightning_gather._lightning._loaders import (
     wrapped_sampler,
 )
 from lightning_gather._lightning._names import (
+    Wrapper,
     check_names,
     enclosed,
     overridden,
@@ -47,10 +48,12 @@ from lightning_gather._lightning._results import (
     LogEntry,
     LogOptions,
     LoopResults,
+    has_collected_all_loaders,
     is_logging_step,
     latest_logged_values,
     loop_results,
     moments_told,
+    monitors_this_step,
     step_keys,
 )
 from lightning_gather._lightning._signals import signals_intercepted, sigterm_exception
@@ -70,6 +73,7 @@ __all__ = [
     "MakeDealer",
     "Position",
     "TrainingLoop",
+    "Wrapper",
     "buffers_taken_from",
     "check_names",
     "dealt_evaluation",
@@ -77,6 +81,7 @@ __all__ = [
     "enclosed",
     "go_to",
     "group_timeout",
+    "has_collected_all_loaders",
     "has_global_batches",
     "is_dealt",
     "is_logging_step",
@@ -90,6 +95,7 @@ __all__ = [
     "loop_results",
     "losses_withheld",
     "moments_told",
+    "monitors_this_step",
     "overridden",
     "owes_plateau_step",
     "preceded",

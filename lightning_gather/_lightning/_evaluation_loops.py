@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-import torch
 from lightning.pytorch import Trainer
 
 from lightning_gather._comm import use_step
@@ -30,6 +29,7 @@ from lightning_gather._sharding import (
     RunningStep,
     Settings,
     Start,
+    draw_seed,
     global_seed,
     make_dealer,
 )
@@ -155,8 +155,7 @@ class DealtEvaluation:
         groups = [[each] for each in dealers] if mode == "sequential" else [dealers]
         resumer = self.resumer if self._trainer.predicting else None
         # Each run of a prediction that resumes must draw the same order.
-        drawn = int(torch.randint(2**62, (), device="cpu"))
-        seed = self.agree_on_seed(global_seed(0) if resumer else drawn)
+        seed = self.agree_on_seed(global_seed(0) if resumer else draw_seed())
         epochs: dict[int, Epoch] = {}
 
         def start(index: int, cursor: Cursor | None = None) -> Epoch:

@@ -8,8 +8,8 @@ _KNOWN_PACKAGES = "lightning", "pytorch_lightning", "lightning_gather"
 
 
 def runs_user_code(trainer: Any, *hooks: str) -> bool:
-    """Whether the module or a callback has one of these hooks from another package."""
-    for owner in trainer.lightning_module, *trainer.callbacks:
+    """Whether the module, the datamodule or a callback has such a hook of another package."""
+    for owner in trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks:
         for method in filter(None, (getattr(owner, name, None) for name in hooks)):
             package = getattr(inspect.unwrap(method), "__module__", None) or ""
             if package.partition(".")[0] not in _KNOWN_PACKAGES:

@@ -60,11 +60,11 @@ def preceded(
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which ``before`` runs ahead of each call of the method ``owner.name``."""
 
-    def around() -> contextlib.AbstractContextManager[None]:
+    def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before()
-        return contextlib.nullcontext()
+        return method(*args, **kwargs)
 
-    return enclosed(owner, name, around)
+    return wrapped(owner, name, call)
 
 
 def enclosed(owner: object, name: str, around: _Around) -> contextlib.AbstractContextManager[None]:
@@ -82,10 +82,10 @@ def wrapped(
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which ``call(method, *args)`` stands for the method ``owner.name``."""
     require(owner, name)
-    return overridden(owner, name, _Wrapper(owner, name, call))
+    return overridden(owner, name, Wrapper(owner, name, call))
 
 
-class _Wrapper:
+class Wrapper:
     """A copy or a pickle of the method's owner gets the plain method."""
 
     def __init__(self, owner: object, name: str, call: Callable[..., Any]) -> None:

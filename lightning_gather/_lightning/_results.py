@@ -26,6 +26,7 @@ uses(
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results.update_metrics",
     "fit_loop.epoch_loop.batch_progress.increment_processed",
+    "test_loop._is_sequential",
     "test_loop._logged_outputs",
     "test_loop._results._forked_name",
     "test_loop._results.log",
@@ -260,6 +261,23 @@ def step_keys(trainer: Trainer) -> set[str]:
 def latest_logged_values(trainer: Trainer) -> dict[str, Any]:
     """``callback_metrics`` as it stands. To ask the Trainer would compute metrics."""
     return trainer._logger_connector._callback_metrics
+
+
+def has_collected_all_loaders(trainer: Trainer) -> bool:
+    """Whether the running evaluation has the logged values of each loader."""
+    loop: Any = trainer._active_loop
+    return len(loop._logged_outputs) >= (loop.num_dataloaders if loop._is_sequential else 1)
+
+
+def monitors_this_step(trainer: Trainer) -> bool:
+    """Whether a ``ModelCheckpoint`` may go by a logged value in ``on_train_batch_end``."""
+    callbacks: list[Any] = trainer.checkpoint_callbacks
+    for callback in (each for each in callbacks if hasattr(each, "best_k_models") and each.monitor):
+        require(callback, "_every_n_train_steps", "_train_time_interval")
+        every = callback._every_n_train_steps
+        if callback._train_time_interval or (every and not trainer.global_step % every):
+            return True
+    return False
 
 
 def is_logging_step(trainer: Trainer) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lightning_gather._comm import current_step, get_context
+from lightning_gather._comm import get_context
 from lightning_gather._errors import name_sources
 from lightning_gather._precision import accumulation_dtype
 from lightning_gather._search._blocks import Exclusions, search_in_blocks
@@ -22,6 +22,7 @@ from lightning_gather._search._inputs import (
     read_id_sets,
     read_side,
 )
+from lightning_gather._search._repeats import are_repeats
 from lightning_gather._search._shards import Shard, check_widths, describe_shards
 from lightning_gather._torch_internals import never_compiled
 from lightning_gather._tree import Ids, read_ids
@@ -65,9 +66,9 @@ def search(
             a score is as in ``maxsim_loss``. A document with no real token is never found.
         query_mask: ``(n, tokens)`` booleans or integers, nonzero for a real token.
         document_mask: The same for ``documents``.
-        fixed_corpus: Needed in a Trainer's step if this rank may stand in with a repeated batch.
+        fixed_corpus: For a Trainer's step, where this rank may stand in with a repeated batch.
             False says that the documents come from the batch, so that a repeat is left out. True
-            says that they do not, and are searched in every step.
+            says that they do not. The very tensor that the last search took needs neither.
         group: The ranks that hold the corpus. By default all, or the strategy's data-parallel ones.
 
     Returns:
@@ -90,7 +91,7 @@ def search(
         held = [read_side("documents", documents, document_mask, score)]
         if not is_count(k):
             raise ValueError(f"k must be a positive int, but got {k!r}.")
-        if _are_repeats(len(asked), len(documents), fixed_corpus):
+        if are_repeats(len(asked), documents, fixed_corpus):
             held, document_ids = [], None
         own = _read_options(len(asked), sum(map(len, held)), document_ids, exclude_ids, max_score)
     sides = {"queries": [asked], "documents": held}
@@ -123,21 +124,6 @@ def search(
     if not strings:
         return scores, keys
     return scores, [[strings[key] if key >= 0 else None for key in row] for row in keys.tolist()]
-
-
-def _are_repeats(queries: int, documents: int, fixed_corpus: bool | None) -> bool:
-    """A stand-in's batch must not be found, but the other ranks need its part of a fixed corpus."""
-    if not isinstance(fixed_corpus, bool | None):
-        raise TypeError(f"fixed_corpus must be True, False or None, but got {fixed_corpus!r}.")
-    if not current_step().is_stand_in:
-        return False
-    if fixed_corpus is None and queries and documents:
-        raise ValueError(
-            "this rank has run out of batches and repeats one, and search cannot tell whether its "
-            "documents are repeats too. Pass fixed_corpus=False if they come from the batch, or "
-            "fixed_corpus=True if they do not."
-        )
-    return fixed_corpus is False
 
 
 def _read_options(

@@ -19,6 +19,7 @@ from lightning_gather._sharding._rounds import copy_batch
 from lightning_gather._sharding._sampling import is_plain_batching, is_stock_distributed_sampler
 from lightning_gather._sharding._seeding import (
     StepDraws,
+    draw_seed,
     export_generators,
     global_seed,
     import_generators,
@@ -48,6 +49,7 @@ __all__ = [
     "broadcast_object",
     "checksum",
     "copy_batch",
+    "draw_seed",
     "export_generators",
     "follows_its_sampler",
     "gather_objects",

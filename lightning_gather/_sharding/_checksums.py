@@ -65,7 +65,7 @@ def check_lengths(comm: CommContext, lengths: Sequence[int | None]) -> None:
 
 def check_same_dataset(comm: CommContext, dataset: Any) -> None:
     """Raise on what is certain without loading a sample. Every rank must call this."""
-    call, columns = "the check of a dataset", dict(_columns(dataset, "dataset"))
+    call, columns = "the check of a dataset", dict(_columns(dataset, "dataset", set()))
     probes = {name: checksum(_probe(column)) for name, column in columns.items()}
     by_rank = comm.handshake(call, probes)
     differing = [
@@ -90,24 +90,27 @@ def check_same_dataset(comm: CommContext, dataset: Any) -> None:
         )
 
 
-def _columns(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _columns(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The lists and arrays that have an entry for each sample."""
+    if id(dataset) in seen:
+        return
+    seen.add(id(dataset))
     kinds = list, tuple, np.ndarray, Tensor  # a subclass may load what it is asked for
     if type(dataset) in kinds:
         yield name, dataset
         return
     if isinstance(dataset, ConcatDataset):
         for at, each in enumerate(dataset.datasets):
-            yield from _columns(each, f"{name}.datasets[{at}]")
+            yield from _columns(each, f"{name}.datasets[{at}]", seen)
         return
     if isinstance(dataset, Subset):
         yield f"{name}<indices>", np.asarray(dataset.indices)
-        yield from _columns(dataset.dataset, f"{name}.dataset")
+        yield from _columns(dataset.dataset, f"{name}.dataset", seen)
         return
     samples = len(dataset) if hasattr(dataset, "__len__") else None
     for key, value in getattr(dataset, "__dict__", {}).items():
-        if isinstance(value, Dataset) and value is not dataset:
-            yield from _columns(value, f"{name}.{key}")
+        if isinstance(value, Dataset):
+            yield from _columns(value, f"{name}.{key}", seen)
         is_group = isinstance(value, tuple) and len(value) != samples  # as in a TensorDataset
         held = {f"{key}[{at}]": x for at, x in enumerate(value)} if is_group else {key: value}
         for path, each in held.items():

@@ -30,16 +30,17 @@ class Settings:
 class Start:
     """How a pass begins. It is alike on all ranks, but for the cursor."""
 
-    seed: int
+    seed: int  # of the order, and with `salt` of all other draws
     epoch: int = 0
     loader: int = 0  # its place among the loop's loaders
     cycle: int = 0
+    salt: int = 0
     cursor: Cursor | None = None
     is_combined: bool = False  # other loaders feed the same steps, so no rank may idle needlessly
     saves_every: int | None = None  # steps between copies of a stream's state; None for no copies
 
     def seed_for(self, *purpose: int | str) -> int:
-        return mix(self.seed, self.epoch, self.loader, self.cycle, *purpose)
+        return mix(self.seed, self.salt, self.epoch, self.loader, self.cycle, *purpose)
 
 
 class Pass(abc.ABC):

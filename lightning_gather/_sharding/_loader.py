@@ -15,7 +15,7 @@ from lightning_gather._sharding._cursor import Cursor
 from lightning_gather._sharding._dealer import Settings, Start
 from lightning_gather._sharding._map_style import MapDealer
 from lightning_gather._sharding._objects import gather_objects
-from lightning_gather._sharding._seeding import StepDraws, global_seed
+from lightning_gather._sharding._seeding import StepDraws, draw_seed, global_seed
 from lightning_gather._sharding._step import RunningStep
 from lightning_gather._sharding._weights import Count, Weighing
 
@@ -29,7 +29,8 @@ class OwnLoop:
         self._comm, self._stand_ins = get_context(group), stand_ins
         self._warned: set[str] = set()
         self._dealer = make_dealer(loader, Settings(self._comm, stand_ins, self._warn, self._warn))
-        self._seed: int = self._comm.handshake(_CALL, global_seed(torch.initial_seed()))[0]
+        own = [global_seed(torch.initial_seed()), draw_seed()]
+        self._seed, self._salt = self._comm.handshake(_CALL, own)[0]
         self._epoch_number, self._steps = 0, 0
         self._epoch: Epoch | None = None  # the latest, and its number
         self._latest_number = 0
@@ -95,13 +96,15 @@ class OwnLoop:
             (cursor,) = self._epoch.cursors(self._steps, self._epoch_number != number)
         by_rank = gather_objects(self._comm, f"{_CALL}.state_dict", cursor and cursor.state_dict())
         by_rank = by_rank if cursor and cursor.is_own else by_rank[:1]
-        return {"seed": self._seed, "epoch": number, "next": self._epoch_number, "cursors": by_rank}
+        seeds = [self._seed, self._salt]
+        return {"seeds": seeds, "epoch": number, "next": self._epoch_number, "cursors": by_rank}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there, on any number of ranks that share their data."""
         cursors = state["cursors"]
         own = cursors[self._comm.rank if len(cursors) == self._comm.size else 0]
-        self._seed, self._epoch, self._resume = state["seed"], None, own and Cursor(**own)
+        self._seed, self._salt = state["seeds"]
+        self._epoch, self._resume = None, own and Cursor(**own)
         self._latest_number, self._epoch_number = state["epoch"], state["next"]
         if self._resume is not None:
             self._resume.check_ranks(self._comm.size)
@@ -114,7 +117,7 @@ class OwnLoop:
         if isinstance(self._dealer, MapDealer):
             self._dealer.set_epoch(number)
         self._steps, self._latest_number = cursor.steps if cursor else 0, number
-        start = Start(self._seed, number, saves_every=1)
+        start = Start(self._seed, number, salt=self._salt, saves_every=1)
         cursors = None if cursor is None else [cursor]
         self._epoch = Epoch([self._dealer], start, True, cursors=cursors, first_step=self._steps)
         self._length = self._epoch.length

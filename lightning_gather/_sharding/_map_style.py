@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from lightning_gather._sharding._checksums import check_lengths, check_same_dataset, checksum
 from lightning_gather._sharding._cursor import Cursor
 from lightning_gather._sharding._dealer import Dealer, Pass, Settings, Start
@@ -15,7 +17,13 @@ from lightning_gather._sharding._order import Order, length_of
 from lightning_gather._sharding._padding import without_padding
 from lightning_gather._sharding._passes import OwnPass, PlannedPass
 from lightning_gather._sharding._plan import EpochPlan
-from lightning_gather._sharding._reading import Reader, follows_its_sampler
+from lightning_gather._sharding._reading import (
+    Reader,
+    SeedingIndices,
+    follows_its_sampler,
+    request_for,
+    seeded_batches,
+)
 from lightning_gather._sharding._rounds import Item, Sameness
 from lightning_gather._sharding._sampling import Sampling
 from lightning_gather._sharding._shares import Shares
@@ -52,7 +60,7 @@ class MapDealer(Dealer):
             own = self._draw(self._batch_rows)
             shares.plan, self._drawn = self._agree(start, own), (self._key(), own)
         with self._comm.preparing(_CALL):
-            length = shares.count_steps() if self._follows else length_of(self._led)
+            length = length_of(self._led)
         lengths = self._comm.handshake(_CALL, length)
         return None if None in lengths else max(lengths)
 
@@ -80,7 +88,10 @@ class MapDealer(Dealer):
         shares.plan = plan = plan if cursor is None else self._resumed(plan, cursor, batch_rows)
         place = self._place(start, own.checksum(), batch_rows)
         if not shares.is_own and self._follows:
-            return PlannedPass(plan, self._load, self._comm, start, place)
+            planned = PlannedPass(plan, self._load, self._comm, start, place)
+            if type(self.original).__len__ is not DataLoader.__len__:  # Lightning goes by that
+                planned.length = min(len(plan), length_of(self._led) or len(plan))
+            return planned
         return self._start_own(plan, start, place)
 
     def catch_up(self, start: Start) -> None:
@@ -100,6 +111,10 @@ class MapDealer(Dealer):
     @property
     def _batch_rows(self) -> int | None:
         return self._sampling.batch_rows(1 if self._sampling.is_own else self._comm.size)
+
+    @property
+    def _owner(self) -> int | None:
+        return self._comm.rank if self._shares.is_own and self._comm.size > 1 else None
 
     def _restore_epoch(self, cursor: Cursor) -> None:
         """A hook may have set it, and does not run again in an epoch that resumes."""
@@ -176,9 +191,10 @@ class MapDealer(Dealer):
         if cursor.rows is None or self._shares.is_own:
             batches = plan.batches_before(cursor.steps)
         elif batch_rows is not None:
-            order, batches = order.cut(batch_rows, self._sampling.source.drop_last, cursor.rows), 0
+            done = min(cursor.rows, len(order.indices))  # the dataset may have shrunk
+            order, batches = order.cut(batch_rows, self._sampling.source.drop_last, done), 0
         else:
-            batches = bisect.bisect_left(order.bounds, cursor.rows)
+            batches = min(bisect.bisect_left(order.bounds, cursor.rows), len(order))
         return dataclasses.replace(
             plan, order=order, full_rows=full_rows, first_step=cursor.steps, first_batch=batches
         )
@@ -196,8 +212,14 @@ class MapDealer(Dealer):
         )
 
     def _load(self, shares: Iterator[tuple[Share, Any]], start: Start) -> Iterator[Any]:
-        owner = self._comm.rank if self._shares.is_own and self._comm.size > 1 else None
-        return self._reader.read(self.shown, shares, start, self._comm.rank, owner)
+        return self._reader.read(self.shown, shares, start, self._comm.rank, self._owner)
+
+    def _seeding_indices(self, share: Share, start: Start) -> Any:
+        if not (self._settings.seeds_samples and self._sampling.is_batched):
+            return share.indices
+        return SeedingIndices(
+            share.indices, request_for(share, start, self._comm.rank, self._owner)
+        )
 
     def _start_own(self, plan: EpochPlan, start: Start, place: Cursor) -> Pass:
         """Each rank knows only its own batches: from its own draw, or from a loader's __iter__."""
@@ -210,14 +232,20 @@ class MapDealer(Dealer):
         shares = (step.share for step in steps if not step.is_stand_in)
         placed = ((x, _placed(x, positions) if is_shard else x) for x in shares)
         if not self._follows:
-            return self._start_led([share for _, share in placed], plan, start, place)
+            return self._start_led(list(placed), plan, start, place)
         items = (Item(*each) for each in self._load(placed, start))
         return OwnPass(items, len(plan), self._settings, start, self._sameness, place)
 
-    def _start_led(self, shares: list[Share], plan: EpochPlan, start: Start, place: Cursor) -> Pass:
+    def _start_led(
+        self, placed: list[tuple[Share, Share]], plan: EpochPlan, start: Start, place: Cursor
+    ) -> Pass:
         """Its __iter__ may drop or remake batches, so they count as ready-made."""
-        self._shares.leading = (share.indices for share in shares)
-        pairs = zip(self._led, itertools.chain(shares, itertools.repeat(Share())), strict=False)
+        shares = [share for _, share in placed]
+        self._shares.leading = (self._seeding_indices(share, start) for share, _ in placed)
+        seed = start.seed_for("own __iter__", self._comm.rank)
+        seeds = itertools.count(seed + plan.first_step) if self._settings.seeds_samples else None
+        told = itertools.chain(shares, itertools.repeat(Share()))
+        pairs = zip(seeded_batches(self._led, seeds), told, strict=False)
         items = (Item(batch, share._replace(rows=None)) for batch, share in pairs)
         with self._comm.preparing(_CALL):
             first = list(itertools.islice(items, 1))

@@ -4,6 +4,7 @@ It walks back from the loss through sums, casts and constant factors. Each priva
 autograd's nodes that it needs stands here.
 """
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -40,53 +41,62 @@ class Mean(NamedTuple):
     is_plain: bool  # it counts elements, which may be those of one row
 
 
-def find_means(loss: Tensor) -> list[Mean]:
+def find_means(loss: Tensor, rows: int) -> list[Mean]:
+    """But for those of single samples, whose own count is no reason to weigh a rank."""
     means: dict[int, Mean] = {}
     waiting, nodes = [(loss.grad_fn, 1.0)], 0
     while waiting and (nodes := nodes + 1) <= _MOST_NODES:
         node, factor = waiting.pop()
         if node is None:
             continue
-        if (mean := _as_mean(node, factor)) is not None:
-            earlier = means.get(id(mean.node))
-            total = mean.factor + (earlier.factor if earlier else 0)
-            means[id(mean.node)] = mean._replace(factor=total)
-        else:
-            waiting += _linear_inputs(node, factor)
-    return [] if waiting else list(means.values())
+        if inputs := list(_linear_inputs(node, factor, rows)):
+            waiting += inputs
+        elif (mean := _as_mean(node, factor)) is not None:
+            earlier = means.get(id(node))
+            means[id(node)] = mean._replace(factor=factor + (earlier.factor if earlier else 0))
+    alike = collections.Counter((type(each.node), each.factor) for each in means.values())
+    found = [x for x in means.values() if rows < 2 or alike[type(x.node), x.factor] % rows]
+    return [] if waiting else found
 
 
 def _inputs(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions]
 
 
-def _linear_inputs(node: Any, factor: float) -> Iterator[tuple[Any, float]]:
+def _linear_inputs(node: Any, factor: float, rows: int) -> Iterator[tuple[Any, float]]:
     name, inputs = type(node).__name__, _inputs(node)
     if name in _SUMS:
         yield inputs[0], factor
         yield from ((each, factor * _SUMS[name] * node._saved_alpha) for each in inputs[1:])
     elif name == "NegBackward0":
         yield inputs[0], -factor
+    elif name == "RsubBackward1":
+        yield inputs[0], -factor * node._saved_alpha
     elif name in _PASSED_THROUGH and _count_input(node, 0) <= _MOST_NODES:
         yield from ((each, factor) for each in inputs)
+    elif name == "MeanBackward0":
+        terms = _count_input(node, 0)
+        is_stack = type(inputs[0]).__name__ == "StackBackward0" and len(_inputs(inputs[0])) == terms
+        if (is_stack and terms != rows) or not _shape_of_input(node, 0):
+            yield inputs[0], factor / terms
     elif name[:-1] in ("MulBackward", "DivBackward") and sum(x is not None for x in inputs) == 1:
         is_first = inputs[0] is not None
-        if name[0] == "D" and not is_first:
-            return
-        constant = node._saved_other if is_first else node._saved_self
-        if isinstance(constant, Tensor) and not (constant.is_cpu and constant.numel() == 1):
-            return
-        if isinstance(constant, Tensor) and constant.is_complex():
-            return
-        if constant := float(constant):
-            yield inputs[not is_first], factor * constant if name[0] == "M" else factor / constant
+        constant = _read(node, "other" if is_first else "self")
+        if isinstance(constant, Tensor):
+            is_number = constant.is_cpu and constant.numel() == 1 and not constant.is_complex()
+            constant = constant.item() if is_number else None
+        if constant and name[0] == "M":
+            yield inputs[not is_first], factor * constant
+        elif constant and is_first and not (constant == rows == 1 or _is_label_smoothing(node)):
+            yield inputs[0], factor / constant
 
 
 def _as_mean(node: Any, factor: float) -> Mean | None:
     name = type(node).__name__
     is_weighted = name in _WEIGHTED and node._saved_reduction == _MEAN
     if is_weighted or _is_label_smoothing(node):
-        count = node._saved_total_weight if is_weighted else node._saved_other
+        if (count := _read(node, "total_weight" if is_weighted else "other")) is None:
+            return None
         return Mean(node, factor, count.item() if count.is_cpu else count.detach(), False)
     is_mean = name == "MeanBackward0" or (name in _ELEMENTWISE and node._saved_reduction == _MEAN)
     if is_mean or (name == "MeanBackward1" and math.prod(node._input_metadata[0].shape) == 1):
@@ -105,7 +115,16 @@ def _is_label_smoothing(node: Any) -> bool:
     return type(node).__name__ == "LogSoftmaxBackward0"
 
 
-def _count_input(node: Any, at: int) -> int:
-    """From the graph's own record. To ask a saved tensor could make a checkpoint recompute it."""
+def _read(node: Any, name: str) -> Any:
+    """None for a tensor that a checkpoint would have to compute again."""
+    saved = getattr(node, f"_raw_saved_{name}", None)
+    return None if getattr(saved, "unpack_hook", None) else getattr(node, f"_saved_{name}")
+
+
+def _shape_of_input(node: Any, at: int) -> Any:
     source, output = node.next_functions[at]
-    return 0 if source is None else math.prod(source._input_metadata[output].shape)
+    return (0,) if source is None else source._input_metadata[output].shape
+
+
+def _count_input(node: Any, at: int) -> int:
+    return math.prod(_shape_of_input(node, at))

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from lightning_gather._sharding._dealer import Start
-from lightning_gather._sharding._seeding import generators_kept, seed_generators, seeded
+from lightning_gather._sharding._seeding import generators_set_aside, seed_generators, seeded
 from lightning_gather._sharding._step import Share
 
 
@@ -20,6 +21,13 @@ class Request(NamedTuple):
     seed: int  # of the epoch
     positions: Any  # one for each index
     batch_seed: int
+
+
+def request_for(share: Share, start: Start, rank: int, owner: int | None) -> Request:
+    """``owner`` is this rank if the share's positions are its own, and not one process's."""
+    positions = [share.item] if share.positions is None else share.positions
+    seed = start.seed_for("sample", -1 if owner is None else owner)
+    return Request(share.indices, seed, positions, start.seed_for("batch", rank, positions[0] or 0))
 
 
 def reading_copy(loader: Any, earlier: Any = None, **changes: Any) -> Any:
@@ -42,6 +50,20 @@ def follows_its_sampler(loader: Any) -> bool:
     return method is DataLoader.__iter__ or is_torchdatas
 
 
+def seeded_batches(loader: Any, seeds: Iterator[int] | None) -> Iterator[Any]:
+    """For a loader with its own ``__iter__``, which may draw too: one of ``seeds`` a batch."""
+    batches = None
+    while True:
+        with contextlib.nullcontext() if seeds is None else generators_set_aside():
+            if seeds is not None:
+                seed_generators(0, next(seeds))
+            batches = iter(loader) if batches is None else batches
+            batch = next(batches, batches)
+        if batch is batches:
+            return
+        yield batch
+
+
 class Reader:
     def __init__(self, seeds_samples: bool) -> None:
         self._seeds_samples = seeds_samples
@@ -56,20 +78,14 @@ class Reader:
         rank: int,
         owner: int | None,
     ) -> Iterator[tuple[Any, Any]]:
-        """Each share's batch, with the tag that came with it.
-
-        ``owner`` is this rank if the shares' positions are its own, and not one process's.
-        """
+        """Each share's batch, with the tag that came with it."""
         tags: collections.deque[Any] = collections.deque()
-        seed = start.seed_for("sample", -1 if owner is None else owner)
 
         def noted() -> Iterator[Any]:
             for share, tag in shares:
                 tags.append(tag)
-                positions = [share.item] if share.positions is None else share.positions
-                batch_seed = start.seed_for("batch", rank, positions[0] or 0)
-                request = Request(share.indices, seed, positions, batch_seed)
-                yield request if self._seeds_samples else share.indices
+                seeds = self._seeds_samples
+                yield request_for(share, start, rank, owner) if seeds else share.indices
 
         self._requests.remaining = noted()
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -83,7 +99,7 @@ class Reader:
             batches = iter(self._loader)  # which draws the seeds of its workers
         loads_here = self._seeds_samples and not loader.num_workers
         while True:
-            with generators_kept() if loads_here else contextlib.nullcontext():
+            with generators_set_aside() if loads_here else contextlib.nullcontext():
                 batch = next(batches, self)
             if batch is self:
                 return
@@ -117,7 +133,7 @@ class _SeededDataset:
         while type(dataset) is Subset:  # which would list all indices before it loads a sample
             indices = [dataset.indices[at] for at in indices]
             dataset = dataset.dataset
-        indices = _SeedingIndices(indices, request)
+        indices = SeedingIndices(indices, request)
         if getattr(dataset, "__getitems__", None):
             seed_generators(request.batch_seed, 1)
             samples = dataset.__getitems__(indices)
@@ -127,18 +143,25 @@ class _SeededDataset:
         return samples
 
 
-class _SeedingIndices(list[Any]):
+class SeedingIndices(list[Any]):
     """Seeds the generators for each index as it is taken, also within ``__getitems__``."""
 
-    def __init__(self, indices: list[Any], request: Request) -> None:
+    def __init__(self, indices: Iterable[Any], request: Request | None = None) -> None:
         super().__init__(indices)
         self._request = request
 
     def __iter__(self) -> Iterator[Any]:
-        seed = self._request.seed
-        for index, position in zip(super().__iter__(), self._request.positions, strict=False):
-            seed_generators(seed, position)
+        # A loader's own thread shares the generators with the step that runs meanwhile.
+        may_seed = generators_set_aside.thread == threading.get_ident() or get_worker_info()
+        if (request := self._request) is None or not may_seed:
+            yield from super().__iter__()
+            return
+        for index, position in zip(super().__iter__(), request.positions, strict=False):
+            seed_generators(request.seed, position)
             yield index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeedingIndices, (self[:], self._request)
 
 
 class _WorkerStart:

@@ -16,8 +16,8 @@ from lightning_gather._sharding._step import Share, Step
 _CALL = "the fetch of a batch"
 _PARTED = "began with the same batches on all ranks, so they were dealt out, but now they differ"
 _SHARD_IT = (
-    "Make it the same on all ranks with seed_everything, or give each rank its own part from the "
-    "start"
+    "Make it the same on all ranks, with seed_everything and one seed for any generator that it "
+    "owns, or give each rank its own part from the start"
 )
 
 

@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import os
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _ODD = 0x9E3779B1  # spreads neighbouring positions over all 32 bits
 
@@ -22,6 +24,11 @@ def mix(*parts: int | str) -> int:
 def global_seed(default: int) -> int:
     """That of Lightning's ``seed_everything``, if it was called."""
     return int(os.getenv("PL_GLOBAL_SEED", default))
+
+
+def draw_seed() -> int:
+    """From torch's generator, so that the user's seeding counts and the next one differs."""
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def seed_generators(seed: int, position: int = 0) -> None:
@@ -50,6 +57,45 @@ def generators_kept() -> Iterator[None]:
         yield
     finally:
         load_generators(states)
+
+
+class generators_set_aside:
+    """As ``generators_kept``, for a block that seeds before it draws, in a quarter of the time."""
+
+    _spare = np.random.MT19937(0)  # to swap NumPy's generator is far quicker than to copy it
+    thread: int | None = None  # that is in such a block
+
+    def __enter__(self) -> None:
+        self._outer, generators_set_aside.thread = self.thread, threading.get_ident()
+        self._python, self._torch = random.getstate(), torch.default_generator.get_state()
+        self._numpy = get_bit_generator()
+        set_bit_generator(self._spare)
+
+    def __exit__(self, *error: object) -> None:
+        generators_set_aside.thread = self._outer
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+        torch.default_generator.set_state(self._torch)
+
+
+class OwnGenerators:
+    """Each block under this goes on drawing where the last one stopped, whatever came between."""
+
+    def __init__(self, seed: int) -> None:
+        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
+        self._python = random.Random(seed).getstate()
+        self._torch = torch.Generator().manual_seed(mix(seed)).get_state()
+
+    def __enter__(self) -> None:
+        python, numpy = random.getstate(), get_bit_generator()
+        cpu = torch.default_generator.get_state()
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+        torch.default_generator.set_state(self._torch)
+        self._python, self._numpy, self._torch = python, numpy, cpu
+
+    def __exit__(self, *error: object) -> None:
+        self.__enter__()  # which swaps them back
 
 
 @contextlib.contextmanager

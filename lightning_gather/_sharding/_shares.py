@@ -1,5 +1,6 @@
 """This rank's shares of a map-style loader. Nothing here communicates, or holds a process group."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -57,8 +58,9 @@ class Shares:
         if plan is None or sampling.draws_all_rows:
             order = sampling.draw(self.seed, self.epoch, sampling.batch_rows(self.ranks))
             plan = self.make_plan(order)
-        steps = (plan.step(index, self.rank) for index in range(plan.first_step, len(plan)))
-        return (step.share.indices for step in steps if not step.is_stand_in)
+        # The user's loop may communicate, so every rank gets every batch: a repeat if need be.
+        plan = dataclasses.replace(plan, full_rows=None)
+        return (plan.step(at, self.rank).share.indices for at in range(plan.first_step, len(plan)))
 
     def count_steps(self) -> int | None:
         if self.plan is not None and not self.sampling.draws_all_rows:

@@ -32,8 +32,9 @@ class Weighing:
     def __init__(
         self, comm: CommContext, loss: Tensor | None, rows: int | None, is_stated: bool
     ) -> None:
-        is_walked = comm.size > 1 and loss is not None and rows is not None and not is_stated
-        self._comm, self._means = comm, find_means(loss) if is_walked and loss is not None else []
+        self._comm, self._means = comm, []
+        if comm.size > 1 and loss is not None and rows is not None and not is_stated:
+            self._means = find_means(loss, rows)
         self.own = Count(rows, is_stated, [_describe(each) for each in self._means])
         self.undo = contextlib.ExitStack()  # for a graph that is used again
 

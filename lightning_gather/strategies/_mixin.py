@@ -207,17 +207,17 @@ class GatherStrategyMixin(ShardedModelMixin):
 
     def on_validation_start(self) -> None:
         super().on_validation_start()
-        self._fuse_all_metrics()
+        self._start_evaluation()
         if self._parts is not None:
             self._parts.start_validation()
 
     def on_test_start(self) -> None:
         super().on_test_start()
-        self._fuse_all_metrics()
+        self._start_evaluation()
 
     def on_predict_start(self) -> None:
         super().on_predict_start()
-        self._fuse_all_metrics()
+        self._start_evaluation()
 
     def on_validation_end(self) -> None:
         super().on_validation_end()
@@ -329,6 +329,10 @@ class GatherStrategyMixin(ShardedModelMixin):
         if (training := self._exact_training) is not None:
             stack.enter_context(training.steps.metrics_as_counted())
         return stack
+
+    def _start_evaluation(self) -> None:
+        if not self.exact_eval:  # which looks for the metrics itself
+            self._fuse_all_metrics()
 
     def _fuse(self, owner: Module) -> None:
         if self.fuse_metrics:

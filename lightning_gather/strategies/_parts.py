@@ -78,6 +78,7 @@ class Parts:
         """By now the Trainer has all its callbacks."""
         if self.training is not None:
             self.training.is_set_up = True
+            self.training.steps.optimizers.note_frozen(self.run.trainer.strategy.model)
         if self.logs is not None:
             self._stack.enter_context(self.logs.installed())
             self._stack.enter_context(moments_told(self.run.trainer, self))

@@ -1,18 +1,20 @@
 """What training, evaluation and logs share during one call of a Trainer."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_gather._comm import CommContext, current_step, use_step
-from lightning_gather._lightning import shards_loaders
+from lightning_gather._lightning import runs_user_code, shards_loaders
 from lightning_gather._sharding import RunningStep, Settings, Step, StepDraws
 from lightning_gather.strategies._direct_calls import DirectCalls
 from lightning_gather.strategies._meetings import Meetings
 from lightning_gather.strategies._sharded_models import is_model_sharded
 
+_TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 Warn = Callable[[str, str | None], None]  # gives one warning for each topic, or else each text
 
 
@@ -54,13 +56,17 @@ class Run:
         self.direct_calls.is_training = self.trainer.training
         try:
             with use_step(state):
-                self._transferring = state.draws
-                if state.draws is not None:
+                if state.draws is not None and self._transfer_may_draw:
+                    self._transferring = state.draws
                     state.draws.switch(own=True)
                 yield state
         finally:
             self.direct_calls.is_training = outer
             self.end_transfer()
+
+    @functools.cached_property
+    def _transfer_may_draw(self) -> bool:
+        return runs_user_code(self.trainer, *_TRANSFER_HOOKS)
 
     def end_transfer(self) -> None:
         if self._transferring is not None:

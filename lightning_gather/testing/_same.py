@@ -41,8 +41,7 @@ def assert_same_on_ranks(
         collate_fn: As for a ``DataLoader``.
         make_strategy: Makes the strategy; by default ``GatherDDPStrategy()``.
         timeout: Seconds until a fit counts as hanging.
-        trainer_options: For the Trainer. ``sync_batchnorm=True`` works here, though not on a CPU
-            otherwise.
+        trainer_options: For the Trainer. ``sync_batchnorm=True`` works here under any strategy.
 
     Raises:
         AssertionError: With the step, the first tensor that differs, and the likely cause.

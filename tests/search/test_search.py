@@ -162,13 +162,17 @@ def search_in_a_stand_in_step(documents):
         found = [search(own, corpus, 6, fixed_corpus=each)[1] for each in (False, True)]
         found.append(search(own, corpus[:0] if stands_in else corpus, 6)[1])
         found.append(search(own[:0] if stands_in else own, corpus, 6)[1])
-        return [int((ids >= 0).sum()) for ids in found], error_of(search, own, corpus, 6)
+        error = error_of(search, own, corpus, 6)
+    search(own, corpus, 6)
+    with use_step(StepState(is_stand_in=stands_in)):
+        found += [search(own, corpus, 6, fixed_corpus=each)[1] for each in (False, None)]
+    return [int((ids >= 0).sum()) for ids in found], error
 
 
 @pytest.mark.parametrize("documents", [1, 2])
 def test_a_stand_in_batch_is_not_found_but_a_fixed_corpus_is(ranks, documents):
     counts, errors = zip(*ranks.run(search_in_a_stand_in_step, documents), strict=True)
-    assert counts[0] == counts[1] == [2 * documents, 3 * documents] * 2
+    assert counts[0] == counts[1] == [2 * documents, 3 * documents] * 3
     assert "Pass fixed_corpus=False" in the_same_error(errors, ValueError)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DistributedSampler
 
 from lightning_gather._sharding import EpochPlan, checksum
@@ -102,5 +103,32 @@ def test_the_walk_finds_each_mean_with_its_factor_and_count(dtype):
         + x.sum()
         + x.mean() * x[0, 0]
     )
-    found = sorted((mean.factor, mean.denominator) for mean in find_means(loss))
+    found = sorted((mean.factor, mean.denominator) for mean in find_means(loss, 5))
     assert found == [(-1, 5), (-0.25, 6), (1, 3), (2, 11)]
+    stacked = torch.stack([x[0].mean().mean(), 1 - x.mean()]).mean()
+    assert sorted((x.factor, x.denominator) for x in find_means(stacked, 5)) == [
+        (-0.5, 15),
+        (0.5, 3),
+    ]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_the_means_of_single_samples_go_by_rows(rows):
+    samples = torch.randn(rows, 3, requires_grad=True)
+    assert find_means(sum(each.mean() for each in samples) / rows, rows) == []
+    assert all(
+        x.denominator == rows
+        for x in find_means(torch.stack([x.mean() for x in samples]).mean(), rows)
+    )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="does not show its hooks")
+def test_the_walk_makes_no_checkpoint_run_again():
+    calls = []
+
+    def loss_of(x):
+        calls.append(x)
+        return F.cross_entropy(x, torch.tensor([0, 1])) / 3
+
+    loss = checkpoint(loss_of, torch.randn(2, 3, requires_grad=True), use_reentrant=False)
+    assert (find_means(loss, 2), len(calls)) == ([], 1)

@@ -12,10 +12,12 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     SequentialSampler,
+    Subset,
     WeightedRandomSampler,
     random_split,
 )
 
+from lightning_gather import all_gather
 from lightning_gather.callbacks import GatherOutputs
 from lightning_gather.samplers import GlobalBatchSampler
 from tests.checks import error_of, the_same_error
@@ -286,3 +288,36 @@ def test_combined_loaders_of_different_lengths(ranks):
         assert ranks.run(combine, mode, short) == [(pytest.approx(logged), [])] * 3
     errors = ranks.run(error_of, combine, "min_size", 7)
     assert "use the mode 'sequential' or 'max_size'" in the_same_error(errors, ValueError)
+
+
+class Capped(DataLoader):
+    def __len__(self):
+        return 2
+
+
+class Cyclic(torch.utils.data.Dataset):
+    def __init__(self):
+        self.part = Subset(self, range(13))
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return index
+
+
+class Banking(Towers):
+    def on_train_epoch_start(self):
+        self.bank = torch.cat([all_gather(ids) for ids in self.trainer.train_dataloader])
+
+
+def train_with_odd_loaders():
+    fit(model := Towers(), Capped(range(30), 2))
+    assert_trains_as(model, [cut(range(12), 6)])
+    fit(model := Banking(), DataLoader(Cyclic().part, 2))
+    assert_trains_as(model, [cut(ROWS, 6)])
+    return model.bank.unique().tolist()
+
+
+def test_a_loaders_own_length_and_a_hook_that_reads_the_loader_with_a_gather(ranks):
+    assert ranks.run(train_with_odd_loaders) == [list(ROWS)] * 3

@@ -43,7 +43,7 @@ def test_each_declared_name_is_there_and_would_be_missed():
 def run_without_a_name():
     model, trainer = Scripted(), make_trainer(GatherDDPStrategy())
     with pytest.MonkeyPatch.context() as patch:
-        remove(patch, trainer.test_loop, "_is_sequential")
+        remove(patch, trainer.test_loop, "_evaluation_step")
         error = error_of(trainer.test, model, numbers(7, 2))
         assert not hasattr(model, "batch_idx")  # no step has run
         make_trainer(GatherDDPStrategy(exact_eval=False)).fit(model, numbers(7, 2))
@@ -52,7 +52,7 @@ def run_without_a_name():
 
 def test_it_stops_only_the_feature_that_needs_it_and_before_the_first_step(ranks):
     message = the_same_error(ranks.run(run_without_a_name), RuntimeError)
-    assert "_is_sequential for exact_eval" in message
+    assert "_evaluation_step for exact_eval" in message
     assert TESTED in message
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_gather._comm import CommContext, current_step, get_context, keep_backward_in_order
 from lightning_gather._errors import GatherMismatchError
+from lightning_gather._torch_internals import is_transformed
 
 _CALL = "BatchNorm"
 
@@ -39,10 +40,15 @@ def exchange_counts(name: str, rows: Tensor, needs_gradient: bool, may_be_local:
             "shuffle does to keep the statistics of BatchNorm local. But the layers are joined "
             "over the ranks. Pass sync_batchnorm=False to the strategy."
         )
+    if is_transformed():
+        raise RuntimeError(
+            f"The layer {name!r} runs under torch.func, which cannot go through a collective. Pass "
+            "sync_batchnorm=False to the strategy."
+        )
     keep_backward_in_order(comm)
     own = 0 if step.is_stand_in else rows.numel() // channels
     total = sum(comm.handshake(f"{_CALL}({json.dumps([name, channels, needs_gradient])})", own))
-    step.joined_layers.append(name)
+    step.joined_layers.append((name, len(rows)))
     if total == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, but the layer {name!r} got one "

@@ -3,6 +3,7 @@
 Each layer keeps its class and its own ``forward``. Only its call of ``F.batch_norm`` is replaced.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -13,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_gather._comm import note_result
-from lightning_gather._lightning import overridden, wrapped
+from lightning_gather._comm import current_step, note_result
+from lightning_gather._lightning import Wrapper, overridden
 from lightning_gather._torch_internals import BatchNorm
 from lightning_gather.strategies._batch_norm import _operators
 from lightning_gather.strategies._batch_norm._function import (
@@ -32,6 +33,7 @@ class JoinedLayers:
     def __init__(self, run: Run, joins_all: bool) -> None:
         self._run, self._comm, self._joins_all = run, run.comm, joins_all
         self._layers: dict[str, Any] = {}
+        self._forwards: list[tuple[dict[str, Any], Any]] = []  # each to swap with the layer's own
         self._is_active = False
 
     def join(self, module: nn.Module, patches: contextlib.ExitStack) -> None:
@@ -44,10 +46,9 @@ class JoinedLayers:
             is_ours = layer.process_group is None if is_sync else self._joins_all
             if isinstance(layer, BatchNorm) and is_ours and layer not in known:
                 self._layers[name], is_news = layer, is_news or (layer.training and not is_sync)
-                patches.enter_context(
-                    wrapped(layer, "forward", functools.partial(self._forward, name, layer))
-                )
-                vars(layer)["_joins_ranks"] = True
+                joined = functools.partial(self._forward, name, layer)
+                self._forwards.append((vars(layer), Wrapper(layer, "forward", joined)))
+                vars(layer)["_joins_ranks"] = False  # true while it is joined, for chunked_forward
                 patches.callback(vars(layer).pop, "_joins_ranks")
         if is_news:
             self._run.tell(
@@ -58,11 +59,35 @@ class JoinedLayers:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Around code that all ranks run: a step's forward pass, or its backward pass."""
-        outer, self._is_active = self._is_active, True
+        if self._is_active:
+            yield
+            return
+        earlier = [attributes.get("forward") for attributes, _ in self._forwards]
+        for attributes, joined in self._forwards:
+            attributes.update(forward=joined, _joins_ranks=True)
+        self._is_active = True
         try:
             yield
         finally:
-            self._is_active = outer
+            self._is_active = False
+            for (attributes, _), own in zip(self._forwards, earlier, strict=True):
+                del attributes["forward"]
+                attributes.update({} if own is None else {"forward": own}, _joins_ranks=False)
+
+    def check_calls(self, rows: int) -> None:
+        """Raise for a layer that seems to have run once for each of the step's ``rows`` samples."""
+        sizes = collections.defaultdict(list)
+        for name, size in current_step().joined_layers:
+            sizes[name].append(size)
+        for name, each in sizes.items():
+            is_asked_for = isinstance(self._layers[name], nn.SyncBatchNorm)
+            if len(each) == rows > 2 and set(each) != {rows} and not is_asked_for:
+                raise ValueError(
+                    f"The BatchNorm layer {name!r} has run once for each sample of the batch. To "
+                    "join it would mix the ranks' samples, so pass sync_batchnorm=False to the "
+                    "strategy. If each call has the whole batch, pass sync_batchnorm=True to the "
+                    "Trainer."
+                )
 
     def serve(self, call: str, link: Tensor) -> None:
         """Join with no rows the ``call`` of a layer that the other ranks are in.
@@ -79,7 +104,7 @@ class JoinedLayers:
     def _forward(
         self, name: str, layer: Any, forward: Callable[..., Any], /, *args: Any, **kw: Any
     ) -> Any:
-        if not (layer.training and self._is_active):
+        if not layer.training:
             return forward(*args, **kw)
         if type(layer).forward is nn.SyncBatchNorm.forward:
             forward = functools.partial(BatchNorm.forward, layer)

@@ -38,16 +38,19 @@ class ExactEvaluation(DealtEvaluation):
     def __init__(self, run: Run, fuse_metrics: bool) -> None:
         super().__init__(run.trainer, run.settings(is_training=False))
         self._run, self._fuse_metrics = run, fuse_metrics
-        self._is_model_sharded = self._has_sat_out = False
+        self._is_model_sharded = self._has_sat_out = self._meets_at_end = False
         self._has_stepped: set[int] = set()  # the ranks, in the running loader
         self._pace = _Pace()
 
     def agree_on_seed(self, own: int) -> int:
         self._is_model_sharded = is_model_sharded(self._trainer.strategy)
         self._has_stepped, self._pace = set(), _Pace()
+        metrics = find_metrics(self._trainer, fuse=self._fuse_metrics)
+        seeds, counts = zip(*self._meet("the start of a loop", [own, len(metrics)]), strict=True)
+        self._meets_at_end = any(counts)
         if self._comm.size < self._trainer.world_size:  # tensor-parallel ranks must draw alike
-            return int(get_world_context().handshake("the start of a loop", own)[0])
-        return int(self._meet("the start of a loop", own)[0])
+            seeds = tuple(get_world_context().handshake("the start of a loop", own))
+        return int(seeds[0])
 
     def run_step(self, run: Callable[[], None], fetched: Fetched) -> None:
         step = fetched.step
@@ -58,6 +61,7 @@ class ExactEvaluation(DealtEvaluation):
                 sync_buffers(self._trainer.strategy.model)  # or DDP's forward would need all ranks
             rows = enumerate(step.rows_by_rank)
             self._has_stepped.update(rank for rank, count in rows if count != 0)
+        self._meets_at_end |= step.has_idle
         if step.is_finished:
             self._vote(False)
         elif step.is_stand_in:
@@ -75,6 +79,8 @@ class ExactEvaluation(DealtEvaluation):
         """A metric that this loader has updated on some ranks must be computed anew on all."""
         self._has_sat_out |= bool(self._has_stepped) and self._comm.rank not in self._has_stepped
         self._has_stepped = set()
+        if not self._meets_at_end:
+            return
         metrics = name_metrics(self._trainer, fuse=self._fuse_metrics)
         cached = [name for name, metric in metrics.items() if has_cached_result(metric)]
         items = {name: n for name, each in metrics.items() if (n := count_paired_items(each))}

@@ -9,8 +9,10 @@ from lightning_gather._comm import current_step, get_context
 from lightning_gather._errors import GatherMismatchError
 from lightning_gather._lightning import (
     LogEntry,
+    has_collected_all_loaders,
     is_logging_step,
     loop_results,
+    monitors_this_step,
     preceded,
     runs_user_code,
 )
@@ -47,7 +49,7 @@ class Logs:
         self._meets_after = {_STEP, _HOOKS}
         self._syncs_in: set[str] = set()
         self._logger_takes: list[bool | None] = [None] * len(loops)  # by loop; rank 0's logger
-        self._hooks_may_log = True  # at the end of the training epoch
+        self._hooks_may_log = True  # at the end of the running epoch
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -85,13 +87,8 @@ class Logs:
             self._meet_after(_STEP)
 
     def after_training_step(self) -> None:
-        step = self._trainer.global_step
-        for callback in self._trainer.checkpoint_callbacks if self._joins_steps else ():
-            every = getattr(callback, "every_n_train_steps", 0)
-            is_due = (every and not step % every) or getattr(callback, "train_time_interval", None)
-            if is_due and getattr(callback, "monitor", None):
-                self._steps[0].join()
-                return
+        if self._joins_steps and monitors_this_step(self._trainer):
+            self._steps[0].join()
 
     def at_batch_end(self) -> None:
         trainer, at = self._trainer, self._running()
@@ -123,23 +120,25 @@ class Logs:
     def after_loader(self) -> None:
         if self._trainer.sanity_checking or (at := self._running()) is None:
             return  # the sanity check computes nothing here
-        if not self._trainer.training:
-            self._epochs[at].sync(Moment.LOADER_END)
-            return
-        may_log = runs_user_code(self._trainer, "on_train_epoch_end", "on_outputs_gathered")
-        own = [may_log, self._steps[at].reports() if self._joins_steps else {}]
+        trainer = self._trainer
+        if not trainer.training and has_collected_all_loaders(trainer):
+            return  # Lightning asks once more
+        stage = "train" if trainer.training else "test" if trainer.testing else "validation"
+        may_log = runs_user_code(trainer, f"on_{stage}_epoch_end", "on_outputs_gathered")
+        own = [may_log, self._steps[at].reports() if self._joins_steps and trainer.training else {}]
         flags, reports = zip(*self._epochs[at].sync(Moment.LOADER_END, own), strict=True)
         self._steps[at].take_in(reports)
-        self._hooks_may_log, self._logger_takes[at] = any(flags), None
+        self._hooks_may_log = any(flags)
+        self._logger_takes[at] = None if trainer.training else self._logger_takes[at]
 
     def after_evaluation_loaders(self) -> None:
         if (at := self._running()) is not None:
             self._epochs[at].compute_postponed()
 
     def at_epoch_end(self) -> None:
-        if self._trainer.training:
-            self._sync_hooks(Moment.EPOCH_END)
-        elif (at := self._running()) is not None:
+        if (at := self._running()) is not None and (
+            self._hooks_may_log or self._trainer.sanity_checking
+        ):
             self._epochs[at].sync(Moment.EPOCH_END)
 
     def _takes_step_values(self, at: int) -> bool:
@@ -180,8 +179,9 @@ class Logs:
         options, is_ours = entry.options, self._is_among_all_ranks(entry)
         if stated is not None and options.hook == _STEP:
             self.batch_sizes.add(int(stated))
-        is_of_step = is_ours and options.on_step and options.reduction != "metric"
-        if is_of_step and options.sync_dist:
+        is_of_step = is_ours and options.on_step
+        is_synced = is_of_step and options.sync_dist and options.reduction != "metric"
+        if is_synced:
             update = functools.partial(self._update_together, update, entry, batch_size)
         if current_step().is_stand_in:
             with entry.total_kept():
@@ -193,7 +193,7 @@ class Logs:
         else:
             update()
             values.keys_with_data.add(key)
-            if is_of_step and not options.sync_dist and self._joins_steps:
+            if is_of_step and not is_synced and self._joins_steps:
                 steps.note(key, stated)
         if is_ours and options.on_epoch:
             values.unsent_keys[key] = None

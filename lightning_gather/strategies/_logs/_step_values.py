@@ -43,7 +43,11 @@ class StepValues:
     def reports(self) -> dict[str, Any]:
         unsent, self._unsent = self._unsent, {}
         entries = {key: self._results[key] for key in unsent if key in self._results}
-        values = {key: x.step_value for key, x in entries.items() if x.step_value is not None}
+        values = {
+            key: value
+            for key, entry in entries.items()
+            if isinstance(value := entry.step_value, Tensor) and value.numel() == 1
+        }
         numbers = zip(values, read_numbers(list(values.values())), strict=True)
         return {
             key: [*unsent[key], number, values[key].dtype == torch.float64, entries[key].options]
@@ -59,10 +63,12 @@ class StepValues:
                 *(each for each in reports if each[0] == latest), strict=True
             )
             first = LogOptions(*options[0])
-            if first.reduction == "mean":
+            if first.reduction in ("mean", "metric"):
                 weights = weights if any(weights) else (1,) * len(weights)
                 pairs = zip(numbers, weights, strict=True)
                 numbers = tuple(x * y / sum(weights) for x, y in pairs if y)
+            if key not in results and first.reduction == "metric":
+                continue
             if key not in results:
                 results.adopt(key, first, results.dataloader_idx, None)
             dtype = torch.float64 if any(are_double) else torch.float32
@@ -73,7 +79,9 @@ class StepValues:
 def read_numbers(tensors: list[Tensor]) -> list[float]:
     """The numbers in 0-dim tensors, with one wait for the device however many there are."""
     on_device = [each for each in tensors if not each.is_cpu]
-    copies = iter(torch.stack([each.double() for each in on_device]).tolist() if on_device else ())
+    copies = iter(
+        torch.stack([each.double().reshape(()) for each in on_device]).tolist() if on_device else ()
+    )
     return [each.item() if each.is_cpu else next(copies) for each in tensors]
 
 

@@ -43,7 +43,6 @@ _CALL = "save_checkpoint"
 class Resume:
     position: Position
     owes_plateau_step: bool
-    seed: int | None
     cursors: list[Cursor]
     generators: dict[str, Any] | None
     record: Mapping[str, Any]
@@ -95,6 +94,7 @@ class Progress:
     """Of the latest epoch. It outlives the fit, for a checkpoint that is saved afterwards."""
 
     seed: int | None
+    salt: int | None
     epoch: int
     accumulation: int
     first_accumulation: int
@@ -112,7 +112,8 @@ class Progress:
     def of(resume: Resume) -> "Progress":
         position, record = resume.position, resume.record
         return Progress(
-            resume.seed,
+            record.get("seed"),
+            record.get("salt"),
             position.epoch,
             record.get("accumulation", 1),
             record.get("first_accumulation", 1),
@@ -138,6 +139,7 @@ class Progress:
         epochs = (getattr(dataset, "epoch", None) for dataset in datasets)
         return Progress(
             start.seed,
+            start.salt,
             start.epoch,
             start.saves_every or 1,
             first_accumulation,
@@ -199,6 +201,7 @@ class Progress:
         checkpoint[_KEY] = {
             "position": position._asdict(),
             "seed": self.seed,
+            "salt": self.salt,
             "accumulation": self.accumulation,
             "first_accumulation": self.first_accumulation,
             "dataset_epochs": self.dataset_epochs,
@@ -233,7 +236,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any], trainer: Trainer) -> Resume:
     for cursor in () if has_own else cursors:
         if cursor.is_own and (comm.rank or cursor.ranks != comm.size):
             cursor.snapshot = cursor.batches = None  # they were rank 0's alone
-    return Resume(position, owes, record.get("seed"), cursors, own.get("generators"), record)
+    return Resume(position, owes, cursors, own.get("generators"), record)
 
 
 def _from_lightning(checkpoint: Mapping[str, Any], position: Position) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from lightning_gather._lightning import (
     loader_states_left_out,
     runs_user_code,
 )
-from lightning_gather._sharding import Dealer, Epoch, Start, global_seed, make_dealer
+from lightning_gather._sharding import Dealer, Epoch, Start, draw_seed, global_seed, make_dealer
 from lightning_gather.strategies._logs import Logs
 from lightning_gather.strategies._run import Run
 from lightning_gather.strategies._training._checkpoints import Progress, Resume, read_checkpoint
@@ -41,6 +41,7 @@ class Training:
         self._resume: Resume | None = None  # until the loaders have been taken there
         self._saved: Progress | None = None
         self._seed: int | None = None
+        self._salt: int | None = None
         self._has_started = self._meets_late = False
         self._first_accumulation = run.trainer.accumulate_grad_batches
 
@@ -66,7 +67,7 @@ class Training:
                 "shuffles it. To shuffle, pass shuffle=True to the DataLoader"
             )
         cursors = self._resume.cursors if self._resume else []
-        start = Start(self._agree_on_seed(), cursor=cursors[0] if len(cursors) == 1 else None)
+        start = self._start(cursor=cursors[0] if len(cursors) == 1 else None)
         return dealer, dealer.count_steps(start, may_read=not (self.is_set_up or self._resume))
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
@@ -75,7 +76,8 @@ class Training:
             self.progress = self._saved
         elif "loops" in checkpoint:
             resume = self._resume = read_checkpoint(checkpoint, self._trainer)
-            self._seed, self.progress = resume.seed, Progress.of(resume)
+            self.progress = Progress.of(resume)
+            self._seed, self._salt = self.progress.seed, self.progress.salt
 
     def save(self, checkpoint: dict[str, Any], alone: bool) -> None:
         self._saved = self.progress
@@ -114,11 +116,12 @@ class Training:
         if self.progress is not None:
             self.progress.owes_validation, self.progress.generators = False, None
 
-    def _agree_on_seed(self) -> int:
-        if self._seed is None:
-            own = global_seed(torch.initial_seed())
-            self._seed = int(get_world_context().handshake("the seed of a fit", own)[0])
-        return self._seed
+    def _start(self, epoch: int = 0, **more: Any) -> Start:
+        if self._seed is None or self._salt is None:
+            own = [global_seed(torch.initial_seed()), draw_seed()]
+            seed, self._salt = get_world_context().handshake("the seed of a fit", own)[0]
+            self._seed = seed if self._seed is None else self._seed
+        return Start(self._seed, epoch, salt=self._salt, **more)
 
     def _run_epoch(self) -> None:
         trainer, loop, meetings = self._trainer, self._loop, self._run.meetings
@@ -156,7 +159,7 @@ class Training:
             resume.restore_dataset_epochs(loop.dealers)
             cursors, first_step = resume.cursors_for(loop.dealers), resume.position.steps
         accumulation = trainer.accumulate_grad_batches
-        start = Start(self._agree_on_seed(), loop.epoch, saves_every=accumulation)
+        start = self._start(loop.epoch, saves_every=accumulation)
         limit = functools.partial(limited, limit=trainer.limit_train_batches)
         epoch = Epoch(loop.dealers, start, True, loop.mode, limit, cursors, first_step)
         loop.feed_from(epoch)
@@ -170,7 +173,7 @@ class Training:
         for at, (dealer, cursor) in enumerate(
             zip(self._loop.dealers, resume.cursors, strict=False)
         ):
-            dealer.catch_up(Start(self._agree_on_seed(), resume.position.epoch, at, cursor=cursor))
+            dealer.catch_up(self._start(resume.position.epoch, loader=at, cursor=cursor))
 
     def _step(self, fetched: Fetched) -> bool:
         assert self.progress is not None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gather._comm import CommContext, current_step
 from lightning_gather._sharding import checksum
@@ -16,7 +17,25 @@ from lightning_gather.strategies._run import drawing
 class OptimizerSteps:
     def __init__(self, comm: CommContext) -> None:
         self._comm = comm
+        self._frozen: dict[str, Tensor] = {}
         self._is_averaging = self._has_stray_gradients = False
+
+    def note_frozen(self, model: Any) -> None:
+        """Call this as DDP wraps the model. It never averages what is frozen then."""
+        if isinstance(model, DistributedDataParallel) and self._comm.size > 1:
+            named = model.module.named_parameters()
+            self._frozen = {
+                name: each
+                for name, each in named
+                if not each.requires_grad and name not in model.parameters_to_ignore
+            }
+
+    def average_unfrozen(self) -> None:
+        """After each backward pass. To average a sum of averages again changes nothing."""
+        if unfrozen := {name: each for name, each in self._frozen.items() if each.requires_grad}:
+            own = {name: each.grad for name, each in unfrozen.items() if each.grad is not None}
+            for name, total in (self._comm.reduce_tree("unfrozen gradients", own) or {}).items():
+                unfrozen[name].grad = total / self._comm.size
 
     def watch(self, parameters: Iterable[Tensor], patches: contextlib.ExitStack) -> None:
         """Under manual optimization, DDP averages only the gradients of ``manual_backward``."""

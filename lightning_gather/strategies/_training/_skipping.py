@@ -45,7 +45,7 @@ def statistics_kept(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in model.modules():
             tracks = getattr(layer, "track_running_stats", False) and layer.training
-            is_joined = getattr(layer, "_joins_ranks", False) or isinstance(layer, nn.SyncBatchNorm)
+            is_joined = "_joins_ranks" in vars(layer) or isinstance(layer, nn.SyncBatchNorm)
             if tracks and not is_joined:
                 # To put the buffers back afterwards would also undo DDP's broadcast of them.
                 stack.enter_context(overridden(layer, "track_running_stats", False))

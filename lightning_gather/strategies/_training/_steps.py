@@ -19,10 +19,7 @@ from lightning_gather._comm import (
 )
 from lightning_gather._errors import GatherMismatchError, name_sources
 from lightning_gather._lightning import Fetched, TrainingLoop, losses_withheld, step_run_by
-from lightning_gather._sharding import (
-    Count,
-    Weighing,
-)
+from lightning_gather._sharding import Count, RunningStep, Weighing
 from lightning_gather.strategies._batch_norm import JoinedLayers, is_layer_call
 from lightning_gather.strategies._logs import Logs
 from lightning_gather.strategies._run import Run, drawing
@@ -114,11 +111,14 @@ class ExactSteps:
         is_void = self._is_void()
         parameters = self._parameters() if is_void or self._is_reordered else []
         has_gradients = not is_void or any(each.grad is not None for each in parameters)
-        weight = current_step().loss_weight
+        weight = (state := current_step()).loss_weight
+        if isinstance(state, RunningStep):  # a checkpoint replays layers that ran before the gather
+            state.has_gathered_directly = False
         with self._weighing.undo, self._layers.active(), self.optimizers.averaging():
             loss = loss if weight == 1 else loss * weight
             loss = in_one_pass(loss, parameters) if self._is_reordered else loss
             result = backward(loss, *args, **kw)
+        self.optimizers.average_unfrozen()
         for parameter in () if has_gradients else parameters:
             parameter.grad = None
         return result
@@ -212,6 +212,8 @@ class ExactSteps:
         state, is_stated = current_step(), self.stated_rows is not None
         with self._comm.preparing(END_OF_STEP):
             rows = self._count_rows() if loss is not None and not state.is_stand_in else None
+            if rows is not None and not self._fetched[0].step.index:
+                self._layers.check_calls(rows)
             self._weighing = Weighing(self._comm, loss, rows, is_stated)
         own = _Report(self._weighing.own, loss is not None, state.has_loss_rows)
         by_rank = self._run.meetings.meet(call, own)

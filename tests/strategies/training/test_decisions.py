@@ -4,9 +4,9 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import BackboneFinetuning, LearningRateFinder, ModelCheckpoint
 from torch.utils.data import DataLoader
-from torchmetrics import SumMetric
+from torchmetrics import MeanMetric, SumMetric
 
 from lightning_gather.metrics import EmbeddingRetrieval
 from tests.checks import assert_close
@@ -84,6 +84,49 @@ def stop_on_one_rank():
 
 def test_one_rank_may_ask_to_stop(ranks):
     assert ranks.run(stop_on_one_rank) == [[3, 2, 4, 5]] * 3
+
+
+class Monitored(Towers):
+    def __init__(self):
+        super().__init__()
+        self.metric = MeanMetric()
+
+    def training_step(self, ids, batch_idx):
+        self.metric(ids.float())
+        self.log_dict({"metric": self.metric, "plain": ids.double().square().mean()})
+        return self.loss(ids)
+
+
+def monitor_steps(folder):
+    callbacks = [
+        ModelCheckpoint(folder / key, monitor=key, every_n_train_steps=2, save_top_k=-1)
+        for key in ("metric", "plain")
+    ]
+    make_trainer(callbacks=callbacks, enable_checkpointing=True).fit(Monitored(), loader(30))
+    return [value.item() for each in callbacks for value in each.best_k_models.values()]
+
+
+def test_a_checkpoint_may_go_by_a_steps_value(ranks, tmp_path):
+    expected = monitor_steps(tmp_path / "one")
+    assert ranks.run(monitor_steps, tmp_path / "three") == [pytest.approx(expected)] * 3
+
+
+class Unfreezing(Towers):
+    backbone = property(lambda self: self.layer)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([self.scale], lr=0.1)
+
+
+def unfreeze():
+    trainer = make_trainer(callbacks=[BackboneFinetuning(1)], max_epochs=2)
+    trainer.fit(model := Unfreezing(), loader(16))
+    return weights_of(model)
+
+
+def test_parameters_that_a_callback_unfreezes_are_averaged_too(ranks):
+    for weights in ranks.run(unfreeze):
+        assert_close(weights, unfreeze())
 
 
 class Searching(Towers):

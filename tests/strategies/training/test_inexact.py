@@ -67,7 +67,7 @@ class Inspecting(Towers):
 def find_patches(**options):
     using = strategy(**options) if options else "stock"
     fit(model := Inspecting(), DataLoader(range(6)), using=using, enable_progress_bar=True)
-    wrappers = [x for *_, x in model.patches if type(x).__name__ == "_Wrapper"]
+    wrappers = [x for *_, x in model.patches if type(x).__name__ == "Wrapper"]
     assert not any(type(each.__wrapped__) is type(each) for each in wrappers)  # none wrapped twice
     return sorted(each[:2] for each in model.patches)
 

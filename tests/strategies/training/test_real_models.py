@@ -39,7 +39,7 @@ class Net(L.LightningModule):
 def state_after(make_module, dataset, size=12, **options):
     """On these ranks, or on one device under Lightning's own strategy."""
     module, world = make_module(), dist.get_world_size() if dist.is_initialized() else 1
-    loader = DataLoader(dataset, size // world, **options.pop("loading", {}))
+    loader = options.pop("kind", DataLoader)(dataset, size // world, **options.pop("loading", {}))
     make_trainer(**{"max_epochs": 2} | options).fit(module, loader)
     assert not any("_joins_ranks" in vars(x) or "forward" in vars(x) for x in module.net.modules())
     return dict(module.state_dict())
@@ -57,13 +57,18 @@ class Augmented:
 
     def __getitem__(self, index):
         info = get_worker_info()
-        assert info is None or type(info.dataset) is Subset
+        assert info is None or type(info.dataset) in (Subset, Augmented)
         return SAMPLES[index] + torch.randn(4) + np.random.rand() + random.random()
 
 
 class Batched(Augmented):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
+
+
+class OwnIterator(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
 
 
 def linear():
@@ -76,6 +81,19 @@ def test_a_samples_augmentation_is_the_same_on_any_ranks_and_workers(ranks):
     for dataset, workers in (nested, 0), (Subset(Batched(), range(25)), 1):
         loading = {"shuffle": True, "num_workers": workers, "persistent_workers": bool(workers)}
         assert_close(ranks.run(state_after, linear, dataset, loading=loading)[0], expected)
+        states = ranks.run(state_after, linear, Augmented(), loading=loading, kind=OwnIterator)
+        assert_close(states[0], expected)
+
+
+def fit_twice():
+    model, loader = Drawing(), DataLoader(Augmented(), 4)
+    fit(model, loader)
+    fit(model, loader)
+    return model.own
+
+
+def test_a_second_fit_draws_other_numbers(ranks):
+    assert len(set(ranks.run(fit_twice)[0])) == 2 * 6
 
 
 class Drawing(Net):
@@ -264,6 +282,7 @@ class Sampling(L.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if trainer.is_global_zero:
             module.net(batch)
+            chunked_forward(module.net, batch, chunk_size=2)
 
 
 def use_layers_in_other_ways():
@@ -273,7 +292,12 @@ def use_layers_in_other_ways():
     def shuffle(module, x):
         return module.net(module.all_gather(x)[0]).mean()
 
+    def gather_afterwards(module, x):
+        output = checkpoint(module.net, x, use_reentrant=False)
+        return (output @ module.all_gather(output.detach())[0].T).mean()
+
     loader, counts = DataLoader(SAMPLES[:12], 2), []
+    fit(Net(normalised, gather_afterwards), loader)
     with notices() as told:
         fit(Net(normalised), loader, callbacks=[Sampling()])
     assert sum("sync_batchnorm=False" in each for each in told) == (dist.get_rank() == 0)
@@ -289,6 +313,23 @@ def use_layers_in_other_ways():
 def test_layers_that_cannot_be_joined_get_an_error_with_the_cure(ranks):
     for errors in zip(*ranks.run(use_layers_in_other_ways, world=2), strict=True):
         assert "sync_batchnorm=False" in the_same_error(errors, GatherMismatchError)
+
+
+def run_layers_that_no_rank_can_join():
+    def by_sample(module, x):
+        return sum(module.net(row + SAMPLES[:6]).sin().mean() for row in x) / len(x)
+
+    def transformed(module, x):
+        return torch.func.grad(lambda x: module.net(x).sum())(x).mean()
+
+    loader, layer = DataLoader(SAMPLES[:6], 3), lambda: nn.BatchNorm1d(4, track_running_stats=False)
+    return [str(error_of(fit, Net(layer, x), loader)) for x in (by_sample, transformed)]
+
+
+def test_layers_that_run_for_each_sample_or_under_torch_func(ranks):
+    for by_sample, transformed in ranks.run(run_layers_that_no_rank_can_join, world=2):
+        assert "once for each sample" in by_sample
+        assert "sync_batchnorm=False" in transformed
 
 
 def over_tokens(module, x):

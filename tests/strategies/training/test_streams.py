@@ -1,6 +1,10 @@
 """Streams in training: of unequal length, of any class, and the same on all ranks."""
 
+import random
+
+import lightning as L
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -16,6 +20,7 @@ from tests.strategies.training.models import (
     cut,
     fit,
     join_streams,
+    joined_batches,
     own_stream,
     shares,
 )
@@ -71,6 +76,36 @@ class OwnBatches:
 
 def test_a_stream_that_is_the_same_on_all_ranks_is_dealt_out(ranks):
     ranks.run(train_on_one_stream)
+
+
+class Drawn(Stream):
+    def __iter__(self):
+        left = list(self.ids)
+        while left:
+            yield left.pop((random.getrandbits(8) + np.random.randint(99)) % len(left))
+
+
+class DrawingApart(Towers):
+    def on_train_batch_end(self, *args):
+        for _ in range(self.global_rank):
+            random.random(), np.random.rand()
+
+
+def train_on_a_stream_that_draws(workers):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "PL_GLOBAL_SEED", "PL_SEED_WORKERS":
+            patch.setenv(name, "0")  # so that they are put back
+        L.seed_everything(0, workers=True, verbose=False)
+        loader = DataLoader(Drawn(range(14)), 2, num_workers=workers)
+        fit(model := DrawingApart(), loader, max_epochs=2)
+    return [np.concatenate(batches).tolist() for batches in joined_batches(model)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_draws_alike_whatever_else_the_ranks_draw(ranks, workers):
+    first, second = ranks.run(train_on_a_stream_that_draws, workers, world=2)[0]
+    assert sorted(first) == sorted(second) == list(range(14))
+    assert first != second
 
 
 def train_on_streams_that_part():

@@ -19,6 +19,7 @@ class Cursor:
     epoch: int | None = None  # as the sampler knew it
     draws: int = 0  # so far. One with a generator of its own must repeat them all.
     checksum: int | None = None  # of this rank's draw
+    checksum_of_indices: int | None = None  # the same, however they are cut into batches
     rows: int | None = None  # done by all ranks together
     batch_rows: int | None = None  # of a global batch, and what that was as the loader was set up
     first_batch_rows: int | None = None

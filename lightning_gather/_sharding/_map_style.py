@@ -1,6 +1,5 @@
 """Deals a map-style loader. It draws the sampler once an epoch, and compares the ranks' draws."""
 
-import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -87,6 +86,8 @@ class MapDealer(Dealer):
                 own = own.cut(batch_rows, sampling.source.drop_last)
         shares.plan = plan = plan if cursor is None else self._resumed(plan, cursor, batch_rows)
         place = self._place(start, own.checksum(), batch_rows)
+        if batch_rows is None and not shares.is_own:  # a batch sampler may get another size
+            place.checksum_of_indices = own.checksum_of_indices()
         if not shares.is_own and self._follows:
             planned = PlannedPass(plan, self._load, self._comm, start, place)
             if type(self.original).__len__ is not DataLoader.__len__:  # Lightning goes by that
@@ -136,13 +137,13 @@ class MapDealer(Dealer):
         """A sampler with a generator of its own must repeat all its draws to get there."""
         batch_rows = self._batch_rows and (cursor.batch_rows or self._batch_rows)
         order = self._draw(batch_rows)
-        if order.checksum() != cursor.checksum and not self._sampling.draws_all_rows:
+        if not _is_as_saved(order, cursor) and not self._sampling.draws_all_rows:
             for epochs_ago in reversed(range(cursor.draws - self._draws)):
                 self.set_epoch(max(0, (cursor.epoch or 0) - epochs_ago))
                 order = self._draw(batch_rows, anew=True)
         self._draws = cursor.draws
         is_comparable = cursor.rows is not None or self._sampling.splits
-        if is_comparable and not cursor.is_complete and order.checksum() != cursor.checksum:
+        if is_comparable and not cursor.is_complete and not _is_as_saved(order, cursor):
             self._settings.warn(
                 "resumes in mid-epoch, but cannot draw the batches of the saved run again, so this "
                 "epoch may repeat some samples and miss others. That needs a checkpoint of exact "
@@ -194,7 +195,7 @@ class MapDealer(Dealer):
             done = min(cursor.rows, len(order.indices))  # the dataset may have shrunk
             order, batches = order.cut(batch_rows, self._sampling.source.drop_last, done), 0
         else:
-            batches = min(bisect.bisect_left(order.bounds, cursor.rows), len(order))
+            order, batches = order.after(cursor.rows), 0
         return dataclasses.replace(
             plan, order=order, full_rows=full_rows, first_step=cursor.steps, first_batch=batches
         )
@@ -284,6 +285,11 @@ class MapDealer(Dealer):
         items = (Item(batch, *tag) for batch, tag in self._load(tagged, start))
         place = dataclasses.replace(self._place(start, None, None), batches=used)
         return OwnPass(items, shares.count_steps(), self._settings, start, sameness, place)
+
+
+def _is_as_saved(order: Order, cursor: Cursor) -> bool:
+    has_same_rows = cursor.checksum_of_indices == order.checksum_of_indices()
+    return order.checksum() == cursor.checksum or (has_same_rows and cursor.rows is not None)
 
 
 def _placed(share: Share, positions: Any) -> Share:

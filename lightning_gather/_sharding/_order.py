@@ -1,6 +1,7 @@
 """One process's batches for an epoch. It knows no ranks."""
 
 import array
+import bisect
 import dataclasses
 import itertools
 import zlib
@@ -61,6 +62,12 @@ class Order:
         if bounds[-1] < len(self.indices) and not drop_last:
             bounds.append(len(self.indices))
         return Order(self.indices, bounds)
+
+    def after(self, rows: int) -> "Order":
+        """The batches from that row on, of which the first may be cut short."""
+        rows = min(rows, self.bounds[-1])
+        later = self.bounds[bisect.bisect_right(self.bounds, rows) :]
+        return Order(self.indices, array.array("q", [rows, *later]))
 
 
 def order_of_all_rows(rows: int, seed: int | None) -> Order:

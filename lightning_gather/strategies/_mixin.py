@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,24 +16,18 @@ from lightning_gather._sharding import checksum
 from lightning_gather._torch_internals import never_compiled
 from lightning_gather.metrics import (
     count_copied_states_once,
-    count_loaded_states_once,
-    joined_state_dict,
 )
+from lightning_gather.strategies._checkpointing import CheckpointMixin
 from lightning_gather.strategies._direct_calls import DirectCalls
 from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
 from lightning_gather.strategies._parts import Options, Parts
 from lightning_gather.strategies._run import drawing
-from lightning_gather.strategies._sharded_models import ShardedModelMixin, saves_own_state_dict
 from lightning_gather.strategies._training import (
-    Progress,
-    Training,
     check_rows,
-    load_metric_states,
-    save_metric_states,
 )
 
 
-class GatherStrategyMixin(ShardedModelMixin):
+class GatherStrategyMixin(CheckpointMixin):
     """Put this in front of a parallel strategy: ``class Mine(GatherStrategyMixin, DDPStrategy)``.
 
     In every stage, step k is then one process's k-th batch at W times the loader's batch size.
@@ -60,8 +53,6 @@ class GatherStrategyMixin(ShardedModelMixin):
     # For pickles from before these options.
     exact_train = side_group = seed_draws = sync_batchnorm = True
     sync_logs: bool | None = None
-    _parts: Parts | None = None
-    _last_progress: Progress | None = None  # for a checkpoint that is saved after the fit
 
     def __init__(
         self,
@@ -235,45 +226,6 @@ class GatherStrategyMixin(ShardedModelMixin):
         finally:
             self._uninstall()
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        """With persistent metric states joined over the ranks. Every rank must call this."""
-        assert self.lightning_module is not None
-        with self._metrics_as_counted():
-            state = super().lightning_module_state_dict()
-            if not self._is_alone:
-                joined = joined_state_dict(self.lightning_module)
-                state.update({key: value for key, value in joined.items() if key in state})
-        return state
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        super().load_model_state_dict(checkpoint, strict=strict)
-        load_metric_states(self.lightning_module, checkpoint)
-        count_loaded_states_once(self.lightning_module)
-        if (training := self._exact_training) is not None:
-            training.load(checkpoint)
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Fabric's has other arguments, and no progress."""
-        if (module := getattr(self, "lightning_module", None)) is not None:
-            checkpoint = args[0] if args else kwargs["checkpoint"]
-            with self._metrics_as_counted():
-                if saves_own_state_dict(self) and not self._is_alone:
-                    checkpoint.update(save_metric_states(module))
-                training, progress = self._exact_training, self._last_progress
-                if "optimizer_states" in checkpoint and training is not None:
-                    training.save(checkpoint, self._is_alone)
-                elif "optimizer_states" in checkpoint and progress is not None:
-                    progress.add_to(checkpoint, module.trainer, self._is_alone)
-        super().save_checkpoint(*args, **kwargs)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_alone:
-            super().barrier(*args, **kwargs)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return obj if self._is_alone else super().broadcast(obj, src)
-
     @never_compiled
     def all_gather(
         self, tensor: Tensor, group: Any | None = None, sync_grads: bool = False
@@ -304,31 +256,6 @@ class GatherStrategyMixin(ShardedModelMixin):
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Register nothing: the inherited method would claim the host's names a second time."""
-
-    @property
-    def _exact_training(self) -> Training | None:
-        return None if self._parts is None else self._parts.training
-
-    @property
-    def _is_alone(self) -> bool:
-        """After an exception the other ranks may not come, and a checkpoint must still be saved."""
-        parts = self._parts
-        return (
-            parts is not None
-            and parts.run.trainer.interrupted
-            and not parts.run.meetings.all_ranks_stop
-        )
-
-    def _metrics_as_counted(self) -> contextlib.ExitStack:
-        """A checkpoint may be saved in a stand-in step, or after the groups' teardown."""
-        stack, mesh = contextlib.ExitStack(), None
-        with contextlib.suppress(RuntimeError):  # before the first setup
-            mesh = getattr(self, "device_mesh", None)
-        group = None if mesh is None else mesh["data_parallel"].get_group()
-        stack.enter_context(use_context(get_context(group)))
-        if (training := self._exact_training) is not None:
-            stack.enter_context(training.steps.metrics_as_counted())
-        return stack
 
     def _start_evaluation(self) -> None:
         if not self.exact_eval:  # which looks for the metrics itself

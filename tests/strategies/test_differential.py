@@ -208,9 +208,9 @@ def compare(ranks, seed, folder):
         assert_close(results, expected | {"history": None}, 1e-6)
     # A checkpoint does not keep that a monitor has asked to stop.
     if (folder / "saved").exists() and case.monitor is None:
-        for results in ranks.run(
-            run, case, folder, resumes=True, world=world if seed % 3 else 5 - world
-        ):
+        # Ready-made batches of another size are another dataset.
+        world = world if seed % 3 or case.train.kind == "items" else 5 - world
+        for results in ranks.run(run, case, folder, resumes=True, world=world):
             assert_close(results["state"], expected["state"])
             assert results["steps"] == expected["steps"]
             if "max_steps" not in case.options and results["logged"]:  # or it had nothing to do

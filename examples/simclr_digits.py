@@ -31,12 +31,23 @@ def distort(images):
     return F.grid_sample(images, grid, align_corners=False) + 0.05 * torch.randn_like(images)
 
 
+class TwoViews(TensorDataset):
+    """The strategy seeds each sample's draws, so any number of ranks trains on the same views."""
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return *distort(torch.stack([image, image])), label
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.GELU())
+
+
 class Contrastive(L.LightningModule):
     def __init__(self, supervised):
         super().__init__()
-        self.encoder = nn.Sequential(
-            nn.Flatten(), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()
-        )
+        # The strategy joins BatchNorm's statistics over the ranks.
+        self.encoder = nn.Sequential(nn.Flatten(), block(64, 256), block(256, 256))
         self.head = nn.Linear(256, 32)
         self.supervised = supervised
         self.loss = SupConLoss() if supervised else NTXentLoss(temperature=0.5)
@@ -46,8 +57,8 @@ class Contrastive(L.LightningModule):
         return self.head(self.encoder(images))
 
     def training_step(self, batch):
-        images, labels = batch
-        views = self(distort(images)), self(distort(images))
+        first, second, labels = batch
+        views = self(first), self(second)
         if self.supervised:
             loss = self.loss(torch.cat(views), labels.repeat(2))
         else:
@@ -98,7 +109,7 @@ def main():
     bank_and_queries = [DataLoader(training, batch_size), DataLoader(held_out, batch_size)]
     model = Contrastive(args.supervised)
     before = trainer.test(model, bank_and_queries, verbose=False)[0]["accuracy"]
-    trainer.fit(model, DataLoader(training, batch_size, shuffle=True))
+    trainer.fit(model, DataLoader(TwoViews(*training.tensors), batch_size, shuffle=True))
     after = trainer.test(model, bank_and_queries, verbose=False)[0]["accuracy"]
     if trainer.is_global_zero:
         print(f"5-NN accuracy before: {before:.3f}\n5-NN accuracy after: {after:.3f}")

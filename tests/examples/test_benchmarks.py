@@ -7,6 +7,7 @@ import pytest
 from tests.examples.scripts import EXAMPLES, run_on_this_rank
 
 TINY = {
+    "batch_norm": "--cases 2x8 --steps 3 --rounds 1",
     "chunked_forward": "--batch 8 --length 4 --width 8 --chunk-sizes 2 --seconds 0",
     "clip_loss": "--sizes 64x8 --memory-size 64x8 --seconds 0",
     "evaluation": "--steps 2 --step-ms 0 --layers 1 --seconds 0 --keys 2 --epochs 1",

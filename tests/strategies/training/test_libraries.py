@@ -1,4 +1,4 @@
-"""The streams, loaders and samplers of other libraries."""
+"""The streams, loaders, samplers and models of other libraries."""
 
 import collections
 import functools
@@ -8,10 +8,13 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_gather.callbacks import GatherOutputs
+from lightning_gather.losses import nt_xent_loss
 from lightning_gather.samplers import GlobalBatchSampler
+from tests.checks import assert_close
 from tests.strategies.training.models import (
     KINDS,
     Towers,
@@ -20,6 +23,7 @@ from tests.strategies.training.models import (
     fit,
     joined_batches,
 )
+from tests.strategies.training.test_real_models import Net, state_after
 from tests.strategies.training.test_resume import assert_resumes
 from tests.trainers import make_trainer
 
@@ -154,3 +158,66 @@ def train_without_duplicates():
 @needs("sentence_transformers")
 def test_sentence_transformers_sampler_without_duplicates(ranks):
     ranks.run(train_without_duplicates, world=2)
+
+
+class Crops:
+    """Two random views of each image."""
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        from torchvision.transforms import v2
+
+        image = torch.rand(3, 24, 24, generator=torch.Generator().manual_seed(index)).double()
+        crop = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
+        return crop(image), crop(image)
+
+
+def simclr():
+    import timm
+
+    def loss(module, views):
+        return nt_xent_loss(*map(module.net, views), 2.0)
+
+    return Net(lambda: timm.create_model("test_efficientnet", num_classes=8), loss)
+
+
+class MaskedTexts:
+    """Of different lengths. A text may have no masked token."""
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        ids = torch.arange(index, 2 * index + 3) % 17 + 2
+        is_masked = torch.rand(len(ids)) < 0.3
+        return ids.where(~is_masked, 1), ids.where(is_masked, -100)
+
+
+def pad(rows):
+    ids, labels = zip(*rows, strict=True)
+    ids, labels = pad_sequence(ids, True), pad_sequence(labels, True, -100)
+    return {"input_ids": ids, "attention_mask": ids > 0, "labels": labels}
+
+
+def masked_language_model():
+    from transformers import BertConfig, BertForMaskedLM
+
+    config = BertConfig(vocab_size=19, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    config.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    return Net(lambda: BertForMaskedLM(config).train(), lambda x, batch: x.net(**batch).loss)
+
+
+@needs("timm", "transformers")
+@pytest.mark.parametrize(
+    ("make_module", "dataset", "collate_fn"),
+    [(simclr, Crops(), None), (masked_language_model, MaskedTexts(), pad)],
+    ids=["timm", "transformers"],
+)
+def test_real_models_end_with_one_ranks_weights(ranks, make_module, dataset, collate_fn):
+    loading = {"shuffle": True, "collate_fn": collate_fn}
+    (expected,) = ranks.run(state_after, make_module, dataset, loading=loading, world=1)
+    for world in 2, 3:
+        for state in ranks.run(state_after, make_module, dataset, loading=loading, world=world):
+            assert_close(state, expected, 1e-7)

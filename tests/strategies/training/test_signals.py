@@ -27,6 +27,7 @@ from tests.strategies.training.models import (
 from tests.strategies.training.test_resume import (
     Dropping,
     Loading,
+    Stateful,
     Validating,
     run,
     shuffling,

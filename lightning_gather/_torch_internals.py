@@ -33,6 +33,11 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
     return functools.wraps(function)(call)
 
 
+def has_memory_budget() -> bool:
+    """Whether the compiler may run any operator again in the backward pass. It can trace this."""
+    return torch._functorch.config.activation_memory_budget < 1
+
+
 def group_by_name(name: str) -> ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 

@@ -1,18 +1,27 @@
 """The losses inside ``torch.compile(fullgraph=True)``."""
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gather import losses
 from lightning_gather._comm import StepState, use_step
 from lightning_gather.strategies import GatherDDPStrategy
-from tests.checks import assert_close, assert_same, error_of, own_rows, the_same_error
+from tests.checks import (
+    assert_close,
+    assert_same,
+    error_of,
+    own_rows,
+    recorded_calls,
+    the_same_error,
+)
 from tests.losses.cases import (
     LOSSES,
     own_part,
@@ -32,11 +41,16 @@ def whole(function, backend="aot_eager", **options):
 
 
 def compare_with_eager(cases):
-    """In a weighted step, in which the last rank sometimes stands in."""
+    """In a weighted step, in which the last rank sometimes stands in.
+
+    To save time, only the largest rank and those with no rows compile.
+    """
     for index, case in enumerate(map(own_part, cases)):
         loss, results = getattr(losses, case.loss), []
         stands_in = index % 3 == 0 and dist.get_rank() == 2
-        for function in (loss, whole(loss, "eager" if index % 5 else "aot_eager")):
+        compiles = stands_in or case.split[dist.get_rank()] in (0, max(case.split))
+        compiled = whole(loss, "eager" if index % 5 else "aot_eager") if compiles else loss
+        for function in (loss, compiled):
 
             def weighted(function=function, stands_in=stands_in, **arguments):
                 with use_step(StepState(is_stand_in=stands_in)) as step:
@@ -59,7 +73,8 @@ def test_each_loss_gives_the_bits_of_eager(ranks):
 
 def count_graphs():
     def step(a, b, scale):
-        return losses.clip_loss(a, b, scale, ids=torch.arange(len(a)) // 2, label_smoothing=0.1)
+        ids = torch.arange(len(a)) // 2
+        return losses.clip_loss(a, b, scale, ids=ids, label_smoothing=1 / scale)
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = whole(step, counter)
@@ -72,7 +87,7 @@ def count_graphs():
     return counter.frame_count
 
 
-def test_new_sizes_and_scales_need_no_new_graph(ranks):
+def test_new_sizes_and_numbers_need_no_new_graph(ranks):
     assert ranks.run(count_graphs) == [2] * 3
 
 
@@ -88,6 +103,39 @@ def test_an_error_reaches_every_rank_and_a_blank_rank_has_a_backward_pass(ranks)
     assert "rank 1: a and b must have one shape" in the_same_error(
         ranks.run(fail_on_rank_1), ValueError
     )
+
+
+def test_none_is_passed_on():
+    """To leave it out would raise on this rank alone, or put the default in its place."""
+
+    def step(a, blank, guide):
+        unscaled = losses.info_nce_loss(a, -a, 3.0, normalize=None, guide=guide)
+        return unscaled + losses.supcon_loss(blank, None, 3.0)
+
+    a, blank = torch.randn(4, 3), torch.empty(0)
+    assert_same(whole(step, "eager")(a, blank, None), step(a, blank, None))
+    with pytest.raises(TypeError, match=r"guide\[0\] must be a Tensor"):
+        whole(step, "eager")(a, blank, (None, a, a))
+
+
+def count_exchanges_in_the_backward_pass():
+    weight = torch.randn(8, 8, requires_grad=True)
+
+    def step(x):
+        return losses.clip_loss((x @ weight).sin() @ weight, (x @ weight.T).cos() @ weight, 3.0)
+
+    with torch._functorch.config.patch(activation_memory_budget=0.2):
+        torch.compiler.reset()
+        compiled = torch.compile(step, backend="aot_eager_decomp_partition")
+        loss = compiled(torch.randn(2 * dist.get_rank(), 8))
+    with recorded_calls() as calls:
+        loss.backward()
+    return len(calls)
+
+
+def test_a_memory_budget_does_not_run_the_loss_again(ranks):
+    """The compiler would do so on all but the empty rank, and the others would wait for it."""
+    assert ranks.run(count_exchanges_in_the_backward_pass, world=2) == [0] * 2
 
 
 def with_repeated_and_unused_losses(a, b):
@@ -138,6 +186,32 @@ def test_a_checkpoint_in_the_graph_and_a_second_call_before_the_backward_pass():
 
 def ancestors(node):
     return {node}.union(*map(ancestors, node.all_input_nodes))
+
+
+class Wide(torch.nn.Module):
+    """Each weight fills one of DDP's buckets."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.randn(2**14, 16) for _ in "ab")
+
+    def forward(self, x):
+        return losses.clip_loss(*[x @ weight for weight in self.weights], 3.0)
+
+
+def in_a_graph_that_ddp_splits():
+    model, x, results = DistributedDataParallel(Wide(), bucket_cap_mb=1), torch.randn(3, 2**14), []
+    counter = CompileCounterWithBackend("aot_eager")
+    for function in (model, torch.compile(model, backend=counter)):
+        model.zero_grad()
+        function(x).backward()
+        results.append([each.grad.clone() for each in model.parameters()])
+    assert_close(*results, 1e-6)
+    return counter.frame_count
+
+
+def test_a_graph_that_ddp_splits(ranks):
+    assert ranks.run(in_a_graph_that_ddp_splits, world=2) == [2, 2]
 
 
 def in_a_subgroup():

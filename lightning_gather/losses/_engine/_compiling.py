@@ -19,7 +19,12 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm import StepState, current_step, name_group
 from lightning_gather._precision import accumulation_dtype
-from lightning_gather._torch_internals import RUNS_ON_THE_HOST, group_by_name, never_compiled
+from lightning_gather._torch_internals import (
+    RUNS_ON_THE_HOST,
+    group_by_name,
+    has_memory_budget,
+    never_compiled,
+)
 from lightning_gather.losses._engine._graph import (
     known_gradients,
     refuse_second_derivative,
@@ -29,9 +34,9 @@ from lightning_gather.losses._engine._graph import (
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Arguments that may change from step to step, and so enter the graph as tensors.
-_NUMBERS = "logit_scale", "logit_bias", "teacher_logit_scale"
-_TRAINED_NUMBERS = _NUMBERS[:2]
+_TRAINED_NUMBERS = "logit_scale", "logit_bias"
+_NUMBERS = *_TRAINED_NUMBERS, "teacher_logit_scale"
+_FLOAT = "float"  # the place of a tensor that stands for one
 with torch.inference_mode(False):
     # An input that makes the loss need a gradient on an empty rank, where nothing else may.
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -64,7 +69,7 @@ class _Call(NamedTuple):
     """All of a call but its tensors. It is JSON in the graph, which the compiler caches on disk."""
 
     loss: str
-    places: list[list[Any]]  # each tensor's argument, and whether that is a tuple of tensors
+    places: list[list[Any]]  # each tensor's argument, and None, `_FLOAT` or its index in a tuple
     trained: list[int]  # the tensors that get a gradient
     settings: list[list[Any]]  # the other arguments, by name
     group: str
@@ -96,7 +101,9 @@ def compiled_whole(
         _losses[name] = _Loss(function, vectors, stats, by_argument)
 
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if torch.compiler.is_compiling():
+            # Under a budget, each rank would decide by its own sizes whether to repeat the call.
+            # An ordered effect would forbid that, but fails in the graphs that DDP splits.
+            if torch.compiler.is_compiling() and not has_memory_budget():
                 arguments = {**dict(zip(positional, args)), **kwargs}  # noqa: B905
                 if len(arguments) == len(args) + len(kwargs) and _is_traceable(arguments):
                     return _trace(name, vectors, stats, arguments)
@@ -131,24 +138,30 @@ def _trace(
     places: list[list[Any]] = []
     settings: list[list[Any]] = []
     for name, value in arguments.items():
-        if name in _NUMBERS and isinstance(value, (int, float)):
-            value = torch.ones((), dtype=torch.float64, device="cpu") * value
-        if isinstance(value, Tensor):
+        # As a constant, a number on a schedule would need a new graph at every step.
+        if isinstance(value, (int, float)) and (
+            name in _NUMBERS or (isinstance(value, float) and value != 0)
+        ):
+            tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            places.append([name, _FLOAT])
+        elif isinstance(value, Tensor):
             tensors.append(value)
-            places.append([name, False])
+            places.append([name, None])
         elif name == "guide" and isinstance(value, (tuple, list)):
             tensors += [each for each in value if each is not None]
-            places += [[name, True] for each in value if each is not None]
-        elif value is not None:
+            places += [[name, at] for at, each in enumerate(value) if each is not None]
+            settings.append([name, [None] * len(value)])
+        else:
             settings.append([name, sorted(value) if isinstance(value, (set, frozenset)) else value])
-    trained = []
+    trained, is_blank = [], False
     for index, (name, _) in enumerate(places):
+        is_blank = is_blank or (name == vectors[0] and tensors[index].numel() == 0)
         is_trained = name in vectors or name in _TRAINED_NUMBERS
         if is_trained and tensors[index].requires_grad and torch.is_grad_enabled():
             trained.append(index)
         else:
             tensors[index] = tensors[index].detach()
-    if not trained and tensors[0].numel() == 0:
+    if is_blank and not trained:
         tensors.append(_ANCHOR)
     kind = _device_of(tensors).type
     is_autocast = kind not in ("cpu", "meta") and torch.is_autocast_enabled(kind)
@@ -167,7 +180,7 @@ def _to_json(value: Any) -> str:
         return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     if isinstance(value, bool):
         return "true" if value else "false"
-    return f"{value}".replace("nan", "NaN").replace("inf", "Infinity")
+    return "null" if value is None else f"{value}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -226,10 +239,13 @@ def _evaluate(known: _Call, tensors: Sequence[Tensor], device_type: str) -> tupl
         if known.autocast:  # a compiled graph runs with it turned off
             dtype = getattr(torch, known.autocast.removeprefix("torch."))
             stack.enter_context(torch.autocast(device_type, dtype))
-        for index, (name, is_member) in enumerate(known.places):
+        for index, (name, place) in enumerate(known.places):
             leaf = tensors[index].detach()
             leaf = leaf.requires_grad_() if index in known.trained else leaf
-            arguments[name] = (*arguments.get(name, ()), leaf) if is_member else leaf
+            if isinstance(place, int):
+                arguments[name] = *arguments[name][:place], leaf, *arguments[name][place + 1 :]
+            else:
+                arguments[name] = leaf.item() if place == _FLOAT else leaf
         result = loss.function(
             **arguments, group=group_by_name(known.group) if known.group else None
         )

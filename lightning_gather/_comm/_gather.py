@@ -16,7 +16,7 @@ from lightning_gather._tree import Assembly, Leaf, assemble_flat, block_bytes, u
 
 # From this size, the ranks make sure that each has room for the result before they send. One more
 # header then costs next to nothing, unless it has to go through the accelerator.
-_CONFIRMED_BYTES = 2**26
+CONFIRMED_BYTES = 2**26
 _ONE_BYTE = wrap_bytes(bytearray(1))
 
 _Sinks = Sequence[Sequence[Tensor | None]]  # by rank and by that rank's leaf
@@ -56,7 +56,7 @@ def _allocate(
     comm: Topology, call: str, planned: Planned, options: GatherOptions, receives: bool
 ) -> Assembly | None:
     device_of = functools.partial(output_device, comm, planned.blocks)
-    is_confirmed = planned.plan.nbytes >= _CONFIRMED_BYTES and comm.host is not None
+    is_confirmed = planned.plan.nbytes >= CONFIRMED_BYTES and comm.host is not None
     assembly = None
     try:
         if receives:

@@ -4,13 +4,17 @@ import functools
 import json
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from lightning_gather._comm._channels import Topology
-from lightning_gather._comm._gather import fetch
+from lightning_gather._comm._failures import communicating
+from lightning_gather._comm._gather import CONFIRMED_BYTES, fetch
 from lightning_gather._comm._handshake import Handshake, exchange_metadata, short_name
 from lightning_gather._comm._planning import CACHED_METADATA_BYTES, GatherOptions, Planned
+from lightning_gather._comm._transport import all_gather_flat
 from lightning_gather._tree import (
+    ALIGNMENT,
     Branch,
     JoinOptions,
     Leaf,
@@ -18,6 +22,7 @@ from lightning_gather._tree import (
     Plan,
     Schema,
     assemble_flat,
+    fuse,
     make_plan,
     pack,
 )
@@ -55,16 +60,39 @@ class Offer:
         whole, payloads = self._layout.whole, self._handshake.payloads
         if whole.spans is not None and whole.nbytes == sum(map(len, payloads)):
             return assemble_flat(whole, payloads)
+        plan, comm = self._layout.plan(names), self._comm
+        device = self._layout.device_if_alike
+        if device and plan.nbytes < CONFIRMED_BYTES and not comm.channel_for(device).pairwise:
+            own = {
+                x: block for x, block in zip(self.formats, self._blocks, strict=True) if x in names
+            }
+            with communicating(comm, self._call):
+                return dict(zip(own, _gather_alike(comm, list(own.values())), strict=True))
         # Those of some ranks may have ridden, but with all names.
         handshake = Handshake(self._handshake.metadata, [memoryview(b"")] * len(payloads), 0)
-        planned = Planned(self._layout.plan(names), self._blocks, handshake, None, False)
-        return fetch(self._comm, self._call, planned, _OPTIONS)
+        planned = Planned(plan, self._blocks, handshake, None, False)
+        return fetch(comm, self._call, planned, _OPTIONS)
+
+
+def _gather_alike(comm: Topology, own: list[Tensor]) -> list[Tensor]:
+    """Unlike ``fetch``, this takes the host no longer for more ranks."""
+    if gap := -sum([x.nbytes for x in own]) % ALIGNMENT:
+        own = [*own, own[0].new_empty(gap, dtype=torch.uint8)]
+    joined = [x.new_empty(comm.size * x.shape[0], *x.shape[1:]) for x in own]
+    rows = all_gather_flat(comm, fuse(own, own[0].device))
+    sinks = [x.view(comm.size, -1).view(torch.uint8) for x in joined]
+    torch.split_with_sizes_copy(rows, [x.nbytes for x in own], 1, out=sinks)
+    return joined[:-1] if gap else joined
 
 
 class _Layout:
     def __init__(self, call: str, ranks: tuple[int, ...], by_rank: tuple[bytes, ...]) -> None:
         decoded = {text: _decode(text) for text in set(by_rank)}  # most ranks say the same
         self._by_rank = [decoded[text] for text in by_rank]
+        leaves = self._by_rank[0][1]
+        # If all ranks have the same shapes, none of them empty, on one type of device.
+        devices = {leaf.device if all(leaf.shape) else "" for leaf in leaves}
+        self.device_if_alike = devices.pop() if len(decoded) == len(devices) == 1 else ""
         self._naming = Naming(call, "", "rank", ranks)
         self._names = tuple(dict.fromkeys(name for own, _ in self._by_rank for name in own))
         self._plans: dict[tuple[str, ...], Plan] = {}

@@ -114,7 +114,7 @@ def no_memory_on_rank_1():
 
 def gather_a_large_result_with_no_room():
     with no_memory_on_rank_1():
-        error = error_of(all_gather, torch.ones(1).expand(_gather._CONFIRMED_BYTES // 8))
+        error = error_of(all_gather, torch.ones(1).expand(_gather.CONFIRMED_BYTES // 8))
     assert all_gather(1).tolist() == [1, 1, 1]
     return error
 

@@ -46,6 +46,14 @@ def test_any_split(ranks, loss):
     check_against_dense(ranks, cases)
 
 
+def test_equal_ranks_whose_rows_do_not_fit_in_a_header(ranks):
+    """Their bytes need padding, and the last two cases count as large."""
+    rows = arguments_for("info_nce_loss", 9, 201, negatives=6, ids=torch.arange(9) // 2)
+    cases = [Case("info_nce_loss", rows, (3, 3, 3), (2, 2, 2), backend="nccl")]
+    cases += [Case("clip_loss", arguments_for("clip_loss", 9, 201), (3, 3, 3), backend="nccl")]
+    check_against_dense(ranks, cases * 2)
+
+
 @every_loss
 def test_random_batches_and_options(ranks, loss):
     scales = [0.01, 20.0, 450.0, 800.0, 1e4]  # with no shift, one shift, and none that fits

@@ -9,6 +9,7 @@ from torch import Tensor
 # A maximum costs a fiftieth of a top-k for each score, so scores are sifted in groups of this size.
 GROUP_SIZE = 16
 _MANY = 1.5  # times k groups of a query are worth a higher floor before they are read
+_MOST_WAITING = 4096  # candidates; in the worst case, each query's row is padded to as many
 _LAST_KEY = torch.iinfo(torch.int64).max
 
 
@@ -72,6 +73,7 @@ class RunningBest:
         self.k = k
         self._scores = [like.new_full((queries, k), -math.inf)]  # the best, then the candidates
         self._keys = [like.new_zeros((queries, k), dtype=torch.int64)]
+        self._waiting: list[tuple[Tensor, Tensor, Tensor]] = []
         self.floor = like.new_full((queries,), torch.finfo(like.dtype).min)
         # A score at the floor needs a key up to this one.
         self._floor_key = like.new_full((queries,), _LAST_KEY, dtype=torch.int64)
@@ -97,11 +99,23 @@ class RunningBest:
 
     def result(self) -> tuple[Tensor, Tensor]:
         """Scores and keys, ``(queries, k)``, in no order. An unfilled place has the score -inf."""
+        self._arrange_waiting()
         self._merge()
         return self._scores[0], self._keys[0]
 
     def add_candidates(self, query: Tensor, scores: Tensor, keys: Tensor) -> None:
-        """Single scores with their queries and keys, which go into a padded row for each query."""
+        """Single scores with their queries and keys. A few wait for those of later tiles."""
+        self._waiting.append((query, scores, keys))
+        count = sum([each[0].shape[0] for each in self._waiting])
+        if count >= min(_MOST_WAITING, self.k * len(self.floor) // 2):
+            self._arrange_waiting()
+
+    def _arrange_waiting(self) -> None:
+        """Those that still compete go into a padded row for each query."""
+        if not self._waiting:
+            return
+        query, scores, keys = map(torch.cat, zip(*self._waiting, strict=True))
+        self._waiting.clear()
         floor = self.floor.index_select(0, query)
         wins_tie = (scores == floor) & (keys <= self._floor_key.index_select(0, query))
         (kept,) = torch.where((scores > floor) | wins_tie)

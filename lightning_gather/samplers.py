@@ -64,10 +64,10 @@ class ShardedLoader(OwnLoop):
 
     Step k is the k-th batch that one process would take at W times the loader's batch size. A
     sample's augmentations are the same on any number of ranks, and draws in a step differ between
-    ranks. A finished pass advances the epoch. Every rank must make it, and take all its steps.
+    ranks. Each pass is a new epoch. Every rank must make it, and take all its steps.
 
     Args:
-        loader: The loader of one process, not one that Fabric or accelerate has sharded.
+        loader: The loader of one process, not one that Fabric or accelerate has prepared.
         stand_ins: A rank with no sample left for a step repeats another's, so that DDP and other
             collectives find their partners. For evaluation pass False: it then gets no batch.
         group: The data-parallel ranks; by default, all.

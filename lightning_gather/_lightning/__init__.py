@@ -6,7 +6,9 @@ Each file declares its private names with ``uses``, and ``check_names`` looks fo
 from lightning_gather._lightning._ddp import (
     buffers_taken_from,
     group_timeout,
+    has_own_reduction,
     layers_left_unconverted,
+    returns_state_to_parent,
     sync_buffers,
 )
 from lightning_gather._lightning._empty_ranks import empty_ranks_kept_in_step
@@ -83,6 +85,7 @@ __all__ = [
     "group_timeout",
     "has_collected_all_loaders",
     "has_global_batches",
+    "has_own_reduction",
     "is_dealt",
     "is_logging_step",
     "keeps_predictions",
@@ -101,6 +104,7 @@ __all__ = [
     "preceded",
     "read_position",
     "require",
+    "returns_state_to_parent",
     "running_loaders",
     "runs_user_code",
     "shards_loaders",

@@ -133,7 +133,7 @@ class Epoch:
 
     def _join(self, index: int, taken: list[tuple[Any, Step] | None]) -> tuple[list[Any], Step]:
         steps = [each[1] for each in taken if each is not None]
-        self._check([step.rows_by_rank for step in steps])
+        check_shares([step.rows_by_rank for step in steps], self._is_training, self._mode)
         real = [step for step in steps if not step.is_stand_in] or steps
         ends = [
             loader.has_ended or (each is not None and each[1].is_last)
@@ -175,21 +175,25 @@ class Epoch:
                 at = at % len(plan) if self._mode == "max_size_cycle" and len(plan) else at
                 if plan.first_step <= at < len(plan):
                     rows.append(plan.step(at, 0).rows_by_rank)
-            self._check(rows)
+            check_shares(rows, self._is_training, self._mode)
 
-    def _check(self, rows_by_loader: list[Sequence[int | None]]) -> None:
-        idle = {tuple(rows == 0 for rows in by_rank) for by_rank in rows_by_loader}
-        if len(idle) > 1 and (self._is_training or self._mode != "max_size"):
-            cure = "" if self._is_training else ", or use the mode 'sequential' or 'max_size'"
+
+def check_shares(
+    rows_by_loader: list[Sequence[int | None]], is_training: bool, mode: str = ""
+) -> None:
+    """Raise unless the batches of these loaders can go into one step."""
+    idle = {tuple(rows == 0 for rows in by_rank) for by_rank in rows_by_loader}
+    if len(idle) > 1 and (is_training or mode != "max_size"):
+        cure = "" if is_training else ", or use the mode 'sequential' or 'max_size'"
+        raise ValueError(
+            "In a step of the combined loaders, some rank has rows of one loader and none of "
+            f"another: by rank, {' and '.join(map(str, rows_by_loader))}. {_CURE}{cure}."
+        )
+    known: list[Any] = [by_rank for by_rank in rows_by_loader if None not in by_rank]
+    for first, other in itertools.pairwise(known) if is_training else ():
+        if any(a * sum(other) != b * sum(first) for a, b in zip(first, other, strict=True)):
             raise ValueError(
-                "In a step of the combined loaders, some rank has rows of one loader and none of "
-                f"another: by rank, {' and '.join(map(str, rows_by_loader))}. {_CURE}{cure}."
+                "In a step of the combined loaders, the ranks' shares differ between the "
+                f"loaders: by rank, {first} and {other} rows. No weight of a rank's loss then "
+                f"gives one process's gradient. {_CURE}."
             )
-        known: list[Any] = [by_rank for by_rank in rows_by_loader if None not in by_rank]
-        for first, other in itertools.pairwise(known) if self._is_training else ():
-            if any(a * sum(other) != b * sum(first) for a, b in zip(first, other, strict=True)):
-                raise ValueError(
-                    "In a step of the combined loaders, the ranks' shares differ between the "
-                    f"loaders: by rank, {first} and {other} rows. No weight of a rank's loss then "
-                    f"gives one process's gradient. {_CURE}, or pass exact_train=False."
-                )

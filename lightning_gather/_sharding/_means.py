@@ -81,13 +81,10 @@ def _linear_inputs(node: Any, factor: float, rows: int) -> Iterator[tuple[Any, f
             yield inputs[0], factor / terms
     elif name[:-1] in ("MulBackward", "DivBackward") and sum(x is not None for x in inputs) == 1:
         is_first = inputs[0] is not None
-        constant = _read(node, "other" if is_first else "self")
-        if isinstance(constant, Tensor):
-            is_number = constant.is_cpu and constant.numel() == 1 and not constant.is_complex()
-            constant = constant.item() if is_number else None
+        constant = _read_number(node, "other" if is_first else "self")
         if constant and name[0] == "M":
             yield inputs[not is_first], factor * constant
-        elif constant and is_first and not (constant == rows == 1 or _is_label_smoothing(node)):
+        elif constant and is_first and not (constant == rows == 1 or _is_built_mean(node)):
             yield inputs[0], factor / constant
 
 
@@ -98,11 +95,32 @@ def _as_mean(node: Any, factor: float) -> Mean | None:
         if (count := _read(node, "total_weight" if is_weighted else "other")) is None:
             return None
         return Mean(node, factor, count.item() if count.is_cpu else count.detach(), False)
+    if rows := _rows_of_batch_mean(node):
+        return Mean(node, factor, rows, True)
     is_mean = name == "MeanBackward0" or (name in _ELEMENTWISE and node._saved_reduction == _MEAN)
     if is_mean or (name == "MeanBackward1" and math.prod(node._input_metadata[0].shape) == 1):
         at = next(at for at, each in enumerate(_inputs(node)) if each is not None)
         return Mean(node, factor, _count_input(node, at), True)
     return None
+
+
+def _is_built_mean(node: Any) -> bool:
+    return _is_label_smoothing(node) or _rows_of_batch_mean(node) > 0
+
+
+def _rows_of_batch_mean(node: Any) -> int:
+    """``kl_div`` with "batchmean" sums products, and divides by their first dimension. Or 0."""
+    if type(node).__name__ != "DivBackward0":
+        return 0
+    total = _inputs(node)[0]
+    if type(total).__name__ != "SumBackward0" or not (shape := _shape_of_input(total, 0)):
+        return 0
+    terms = _inputs(total)[0]
+    terms = _inputs(terms)[1] if type(terms).__name__ == "SubBackward0" else terms
+    if type(terms).__name__ != "MulBackward0" or _inputs(node)[1] is not None:
+        return 0
+    rows = _read_number(node, "other")
+    return int(shape[0]) if rows == shape[0] else 0
 
 
 def _is_label_smoothing(node: Any) -> bool:
@@ -119,6 +137,13 @@ def _read(node: Any, name: str) -> Any:
     """None for a tensor that a checkpoint would have to compute again."""
     saved = getattr(node, f"_raw_saved_{name}", None)
     return None if getattr(saved, "unpack_hook", None) else getattr(node, f"_saved_{name}")
+
+
+def _read_number(node: Any, name: str) -> Any:
+    """None unless the host has it."""
+    if not isinstance(saved := _read(node, name), Tensor):
+        return saved
+    return saved.item() if saved.is_cpu and saved.numel() == 1 and not saved.is_complex() else None
 
 
 def _shape_of_input(node: Any, at: int) -> Any:

@@ -16,6 +16,7 @@ from lightning_gather._sharding._means import Mean, find_means
 
 # Tiny but not zero, because our losses' backward pass divides by the weight.
 _NEGLIGIBLE_WEIGHT = 2.0**-60
+_CORRECTED = "lightning_gather.weighed"
 
 
 class Count(NamedTuple):
@@ -83,13 +84,16 @@ class Weighing:
                 self._correct(at, weight, state)
 
     def _correct(self, at: int, weight: float | Tensor, state: StepState) -> None:
-        factor = weight / state.loss_weight
-        if isinstance(factor, Tensor) or factor != 1:
+        factor, node = weight / state.loss_weight, self._means[at].node
+        # Two losses of one step may share a term.
+        if (isinstance(factor, Tensor) or factor != 1) and _CORRECTED not in node.metadata:
 
             def scale(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
                 return tuple(x if x is None else (x * factor).to(x.dtype) for x in gradients)
 
-            self.undo.callback(self._means[at].node.register_prehook(scale).remove)
+            node.metadata[_CORRECTED] = True
+            self.undo.callback(node.metadata.pop, _CORRECTED)
+            self.undo.callback(node.register_prehook(scale).remove)
 
 
 def _describe(mean: Mean) -> list[Any]:

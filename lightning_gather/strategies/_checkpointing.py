@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_gather._comm import get_context, use_context
-from lightning_gather.metrics import (
-    count_loaded_states_once,
-    joined_state_dict,
-)
+from lightning_gather._lightning import returns_state_to_parent
+from lightning_gather.metrics import count_loaded_states_once, joined_state_dict
 from lightning_gather.strategies._parts import Parts
 from lightning_gather.strategies._sharded_models import ShardedModelMixin, saves_own_state_dict
 from lightning_gather.strategies._training import (
@@ -56,6 +54,14 @@ class CheckpointMixin(ShardedModelMixin):
                 elif "optimizer_states" in checkpoint and progress is not None:
                     progress.add_to(checkpoint, module.trainer, self._is_alone)
         super().save_checkpoint(*args, **kwargs)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if returns_state_to_parent(self):  # so rank 0 takes over the others' shares
+            module = self.lightning_module
+            assert module is not None
+            load_metric_states(module, save_metric_states(module))
+            count_loaded_states_once(module)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_alone:

@@ -68,7 +68,7 @@ class DirectCalls:
                 f"training_step gathers its rows by {name}, but step {step.first_uneven} of this "
                 f"epoch gives the ranks different numbers of rows. {self._cure()}"
             )
-        if state.is_stand_in and not self.is_training:
+        if state.is_stand_in:
             self._warn(
                 f"cannot take a stand-in step out of {name}, so its result includes a repeated "
                 "sample. Use lightning_gather.all_gather, all_reduce or global_mean, which leave "

@@ -60,6 +60,14 @@ def fused_at_first_sync() -> Iterator[None]:
         Metric.sync_context = stock  # type: ignore[method-assign]
 
 
+def unshare_states(metrics: Sequence[Metric]) -> None:
+    """Spawned ranks get one shared copy of each tensor, and Lightning parts only the weights."""
+    for metric in metrics:
+        for state in metric.metric_state.values():
+            if isinstance(state, Tensor) and state.is_cpu and state.is_shared():
+                state.data = state.data.clone()  # a compute group's members hold this object
+
+
 def has_cached_result(metric: Metric) -> bool:
     """Then its ``compute`` does not communicate, so all ranks must answer alike."""
     require(metric, "_computed")

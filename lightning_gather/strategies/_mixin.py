@@ -19,7 +19,12 @@ from lightning_gather.metrics import (
 )
 from lightning_gather.strategies._checkpointing import CheckpointMixin
 from lightning_gather.strategies._direct_calls import DirectCalls
-from lightning_gather.strategies._metrics import find_metrics, fuse_for_trainer, fused_at_first_sync
+from lightning_gather.strategies._metrics import (
+    find_metrics,
+    fuse_for_trainer,
+    fused_at_first_sync,
+    unshare_states,
+)
 from lightning_gather.strategies._parts import Options, Parts
 from lightning_gather.strategies._run import drawing
 from lightning_gather.strategies._training import (
@@ -124,7 +129,7 @@ class GatherStrategyMixin(CheckpointMixin):
             self._installed.enter_context(self._parts.installed())
 
     def setup(self, trainer: Trainer) -> None:
-        self._fuse_all_metrics()
+        unshare_states(find_metrics(trainer, fuse=self.fuse_metrics))
         if self.fuse_metrics:
             self._installed.enter_context(fused_at_first_sync())
         training = self._exact_training
@@ -195,6 +200,11 @@ class GatherStrategyMixin(CheckpointMixin):
         self._fuse_all_metrics()
         if (training := self._exact_training) is not None:
             training.start()
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if (training := self._exact_training) is not None:
+            training.check_replicas()
 
     def on_validation_start(self) -> None:
         super().on_validation_start()

@@ -1,6 +1,5 @@
 """Says what differs, and finds the cause by fitting again with one suspect removed at a time."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_gather._errors import name_sources, shorten
@@ -8,10 +7,6 @@ from lightning_gather.testing._comparison import is_close
 from lightning_gather.testing._fit import FitResult, Job, fit_both_ways
 from lightning_gather.testing._trace import Difference
 
-_DROPOUT = (
-    "dropout (in {}), whose masks depend on how a batch is split. That is no fault of the module: "
-    "build it with a rate of 0 for this check."
-)
 _BATCH_NORM = (
     "BatchNorm (in {}), which takes the statistics of each rank's own rows. Pass "
     "sync_batchnorm=True, or use LayerNorm or GroupNorm."
@@ -59,24 +54,15 @@ def explain(job: Job, outcome: FitResult) -> str:
     assert outcome.difference is not None
     if outcome.difference.step is None:
         return f"{lines[0]}\nLikely cause: {_guess(job, outcome)}"
-    for cause, change, job in _certain_causes(job, outcome):  # noqa: B020
-        outcome = fit_both_ways(job)
-        if outcome.difference is None:
-            return "\n".join([*lines, f"Cause: {cause} {change}, the runs agree."])
-        lines += [f"One cause: {cause} {change}, a difference remains.", _describe(job, outcome)]
+    if names := outcome.reference.batch_norms:
+        cause = f"{_BATCH_NORM.format(', '.join(shorten(names)))} With sync_batchnorm=True"
+        job = replace(job, sync_batchnorm=True)
+        if (outcome := fit_both_ways(job)).difference is None:
+            return f"{lines[0]}\nCause: {cause}, the runs agree."
+        lines += [f"One cause: {cause}, a difference remains.", _describe(job, outcome)]
     if _agrees_on_even_batches(job, outcome):
         return "\n".join([*lines, f"Cause: {_UNEVEN} On even batches, the runs agree."])
     return "\n".join([*lines, f"Likely cause: {_guess(job, outcome)}"])
-
-
-def _certain_causes(job: Job, outcome: FitResult) -> Iterator[tuple[str, str, Job]]:
-    """Each comes with the job that is free of it and of those before it."""
-    if names := outcome.reference.dropouts:
-        job = replace(job, keeps_dropout=False)
-        yield _DROPOUT.format(", ".join(shorten(names))), "Without dropout", job
-    if names := outcome.reference.batch_norms:
-        job = replace(job, sync_batchnorm=True)
-        yield _BATCH_NORM.format(", ".join(shorten(names))), "With sync_batchnorm=True", job
 
 
 def _agrees_on_even_batches(job: Job, outcome: FitResult) -> bool:

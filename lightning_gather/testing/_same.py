@@ -1,6 +1,8 @@
 """The one call that checks a LightningModule on several ranks."""
 
+import warnings
 from collections.abc import Callable, Sized
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -8,6 +10,7 @@ from lightning.pytorch.strategies import Strategy
 from torch.nn import Module
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_gather._errors import shorten
 from lightning_gather.testing._diagnosis import explain
 from lightning_gather.testing._fit import Job, fit_both_ways
 from lightning_gather.testing._run import check_count
@@ -30,7 +33,7 @@ def assert_same_on_ranks(
 
     It fits one epoch in float64 both ways, and validates on the same data if the module has a
     ``validation_step``. It compares the gradients, buffers and parameters at each step, and then
-    the logged epoch values.
+    the logged epoch values. A module with dropout is compared with that off, and a warning says so.
 
     Args:
         make_module: Makes the module, after a seed is set. A class or a lambda will do.
@@ -83,8 +86,18 @@ def assert_same_on_ranks(
         trainer_options=trainer_options,
     )
     outcome = fit_both_ways(job)
+    notes = []
+    if outcome.difference is not None and (names := outcome.reference.dropouts):
+        notes.append(
+            f"The module was compared with dropout off (in {', '.join(shorten(names))}), since "
+            "the masks depend on how a batch is split."
+        )
+        job = replace(job, keeps_dropout=False)
+        outcome = fit_both_ways(job)
     if outcome.difference is not None:
-        raise AssertionError(explain(job, outcome))
+        raise AssertionError("\n".join([explain(job, outcome), *notes]))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
 
 
 def _check_factory(name: str, factory: Any, product: type) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import lightning as L
 import pytest
@@ -10,13 +11,22 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from lightning_gather import all_gather
+from lightning_gather import all_gather, all_reduce
+from lightning_gather._comm import LOCAL, use_context
 from lightning_gather.losses import clip_loss
 from lightning_gather.metrics import KNNAccuracy
 from lightning_gather.samplers import ShardedLoader
-from tests.checks import assert_close
+from tests.checks import assert_close, error_of, the_same_error
 from tests.losses.grad_cache.test_wrapped_models import as_launched_by_accelerate
-from tests.strategies.training.models import SAMPLES, Stream, weights_of
+from tests.strategies.training.models import (
+    SAMPLES,
+    Stream,
+    Towers,
+    assert_trains_as,
+    cut,
+    fit,
+    weights_of,
+)
 from tests.trainers import LiveRanks
 
 
@@ -107,3 +117,75 @@ def test_the_epoch_advances_unless_it_is_set():
     assert (len(loader), torch.cat(list(loader)).tolist()) == (1, first) != (1, second)
     with pytest.raises(RuntimeError, match="inside the loop"):
         loader.weigh(torch.ones(()))
+
+
+def loader_of(rows, **options):
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    return ShardedLoader(DataLoader(rows, 6 // world), **options)
+
+
+def train_in_other_shapes():
+    """Zipped loaders, a term in two losses, two passes a step, and an evaluation after them."""
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(4, 6, dtype=torch.float64)
+    model, optimizer, _ = prepare("plain", layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+    first, second, counts = loader_of(SAMPLES[:15]), loader_of(SAMPLES[20:35]), []
+    for x, y in zip(first, second, strict=True):
+        for rows in x, y:
+            optimizer.zero_grad()
+            output = model(rows)
+            term = output[:, :4][rows > -1].square().mean()
+            loss = clip_loss(*output.chunk(2, dim=1), 5.0) + term
+            (first.weigh(loss) + second.weigh(term)).backward()
+            optimizer.step()
+        if len(counts) == 2:
+            counts.append(all_reduce(12 // (dist.get_world_size() if dist.is_initialized() else 1)))
+        counts.append(all_reduce(sum(map(len, loader_of(range(7), stand_ins=False)))))
+    return weights_of(layer), counts, torch.rand(())
+
+
+def test_other_shapes_of_a_loop(ranks):
+    for result in ranks.run(train_in_other_shapes):
+        assert_close(result, train_in_other_shapes())
+
+
+def weigh_out_of_turn():
+    def look_ahead():
+        for _ in itertools.pairwise(loader := loader_of(range(13))):
+            loader.weigh(torch.ones(()))
+
+    def evaluate_first():
+        for _ in (loader := loader_of(range(13))):
+            list(loader_of(range(6), stand_ins=False))
+            loader.weigh(torch.ones(()))
+
+    return error_of(look_ahead), error_of(evaluate_first)
+
+
+def test_a_loss_out_of_turn_is_refused_where_it_would_be_wrong(ranks):
+    ahead, late = zip(*ranks.run(weigh_out_of_turn), strict=True)
+    assert "no look-ahead" in the_same_error(ahead, RuntimeError)
+    assert "evaluate after them" in the_same_error(late, RuntimeError)
+
+
+def hand_it_to_others():
+    with use_context(LOCAL):  # as before the process group is made
+        early = loader_of(range(19), stand_ins=False)
+    assert all_reduce(sum(map(len, early))) == 19
+    if dist.get_rank() == 0:
+        assert early.state_dict()["next"] == 1
+    fit(model := Towers(), loader_of(range(19)))
+    assert_trains_as(model, [cut(range(19), 6)])
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=3, plugins=LiveRanks())
+    fabric.launch()
+    return error_of(ShardedLoader, fabric.setup_dataloaders(DataLoader(range(19))))
+
+
+def test_nothing_is_sharded_twice_or_not_at_all(ranks):
+    assert "do not prepare" in the_same_error(ranks.run(hand_it_to_others), TypeError)
+
+
+def test_a_pass_that_is_cut_short_is_an_epoch_too():
+    loader = ShardedLoader(DataLoader(range(60), 6, shuffle=True))
+    assert next(iter(loader)).tolist() != next(iter(loader)).tolist()
+    assert loader.state_dict()["next"] == 1  # where a job that stops here goes on

@@ -10,10 +10,14 @@ import subprocess
 import sys
 from unittest import mock
 
+import lightning as L
 import pytest
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from tests.ranks import LOOPBACK
 from tests.strategies.job import make_cli
+from tests.strategies.training.models import Towers
 
 ROOT = pathlib.Path(__file__).parents[2]
 JOB = ["-m", "tests.strategies.job"]
@@ -84,3 +88,26 @@ def test_a_config_reaches_the_arguments_of_the_mixin_and_of_ddp(tmp_path):
         False,
         "gloo",
     )
+
+
+class Counting(Towers):
+    def __init__(self):
+        super().__init__()
+        self.rows = SumMetric().share_memory()  # as spawn does to every tensor
+        self.rows.persistent(True)
+
+    def training_step(self, ids, batch_idx):
+        self.rows.update(len(ids))
+        return self.loss(ids)
+
+
+def fit_on_forked_ranks():
+    model, options = Counting(), {"strategy": "ddp_gather_notebook", "barebones": True}
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        trainer = L.Trainer(accelerator="cpu", devices=2, max_epochs=1, **options)
+        trainer.fit(model, DataLoader(range(11), 2))
+    return model.rows.sum_value.item()
+
+
+def test_the_parent_gets_all_ranks_metric_states_once(ranks):
+    assert ranks.run(fit_on_forked_ranks, world=1, world_backend=None) == [11]

@@ -150,7 +150,7 @@ def test_a_module_of_pytorch_lightning():
         (
             lambda: Model(layers=[DROPOUT, BATCH_NORM]),
             ROWS,
-            r"One cause: dropout \(in net.1\).*\n.*\nCause: BatchNorm \(in net.2\).* runs agree",
+            r"Cause: BatchNorm \(in net.2\).* runs agree.\n.* with dropout off \(in net.1\)",
         ),
         (
             lambda: Model(sync_dist=False),
@@ -167,7 +167,9 @@ def test_a_fault_under_stock_ddp_is_named(make_module, dataset, message):
 
 
 def test_a_local_mean_on_uneven_batches_needs_our_strategy():
-    assert_same_on_ranks(Model, ROWS[:11], batch_size=5, ranks=2, accumulate_grad_batches=2)
+    dropping = functools.partial(Model, layers=[DROPOUT])
+    with pytest.warns(UserWarning, match="compared with dropout off"):
+        assert_same_on_ranks(dropping, ROWS[:11], batch_size=5, ranks=2, accumulate_grad_batches=2)
     with pytest.raises(AssertionError, match="GatherDDPStrategy or global_mean"):
         assert_same_on_ranks(Model, ROWS[:10], batch_size=5, ranks=2, make_strategy=DDPStrategy)
 

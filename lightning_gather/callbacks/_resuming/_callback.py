@@ -108,11 +108,12 @@ class _Resumer:
         # The whole world, since a sharded model's steps communicate beyond the data-parallel ranks.
         comm = get_world_context() if trainer.world_size > 1 else LOCAL
         self._resumptions = [x._start_resumed(trainer, dealers, epochs) for x in self._writers]
-        call, skipped = first._call("predict", "resume"), 0
+        call, skipped, total = first._call("predict", "resume"), 0, 0
         for index, epoch in enumerate(epochs):
             kept = [each.kept[index] for each in self._resumptions]
             place = min((each.agree(comm, call) for each in kept), key=lambda x: x.rows or x.steps)
-            running = (restart(index, place) if place.steps else epoch).passes[0]
+            resumed = restart(index, place) if place.steps else epoch
+            running, total = resumed.passes[0], total + (resumed.length or 0)
             finished = [place.steps] * comm.size
             with comm.preparing(call):
                 own = min(each.count_own_steps(running, place) for each in kept)
@@ -123,10 +124,10 @@ class _Resumer:
                     each.replay(place, finished[comm.rank])
             skipped += finished[0]
         if skipped and trainer.is_global_zero:
-            total = sum(epoch.length or 0 for epoch in epochs)
+            count = f"{skipped:,} of {total:,}" if total else f"{skipped:,}"
+            folder = self._resumptions[0].folder
             trainer.lightning_module.print(
-                f"Resuming after {skipped:,} of {total:,} batches. To start anew, delete "
-                f"{self._resumptions[0].folder}",
+                f"Resuming after {count} batches. To start anew, delete {folder}",
                 file=sys.stderr,
             )
         if skipped and keeps_predictions(trainer):

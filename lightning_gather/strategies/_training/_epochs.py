@@ -14,6 +14,7 @@ from lightning_gather._lightning import (
     Fetched,
     TrainingLoop,
     buffers_taken_from,
+    has_own_reduction,
     limited,
     loader_states_left_out,
     runs_user_code,
@@ -22,6 +23,7 @@ from lightning_gather._sharding import Dealer, Epoch, Start, draw_seed, global_s
 from lightning_gather.strategies._logs import Logs
 from lightning_gather.strategies._run import Run
 from lightning_gather.strategies._training._checkpoints import Progress, Resume, read_checkpoint
+from lightning_gather.strategies._training._replicas import check_replicas
 from lightning_gather.strategies._training._steps import ExactSteps
 
 # The hooks that come after a step's exchange, and so may set should_stop unseen.
@@ -42,7 +44,7 @@ class Training:
         self._saved: Progress | None = None
         self._seed: int | None = None
         self._salt: int | None = None
-        self._has_started = self._meets_late = False
+        self._has_started = self._has_stepped = self._meets_late = False
         self._first_accumulation = run.trainer.accumulate_grad_batches
 
     @contextlib.contextmanager
@@ -100,7 +102,13 @@ class Training:
                 self._catch_up(resume)
             resume.restore_generators(self._trainer.strategy.root_device)
 
+    def check_replicas(self) -> None:
+        if self._has_stepped:
+            strategy = self._trainer.strategy
+            check_replicas(self._run.comm, strategy.model, has_own_reduction(strategy))
+
     def after_step(self) -> None:
+        self._has_stepped = True
         if self.progress is not None:
             self.progress.owes_step_end = self.progress.owes_validation = True
 
@@ -130,6 +138,7 @@ class Training:
         is_late |= not trainer.lightning_module.automatic_optimization
         self._meets_late = any(meetings.meet("the start of a training epoch", is_late))
         meetings.handle_signals()
+        self.check_replicas()  # not at an epoch's end, so that its checkpoint is saved first
         loop.begin_epoch(resumes=resume is not None)
         with contextlib.ExitStack() as stack:
             if resume is not None:

@@ -8,8 +8,9 @@ from lightning.pytorch.callbacks import BackboneFinetuning, LearningRateFinder, 
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
 
+from lightning_gather import GatherMismatchError
 from lightning_gather.metrics import EmbeddingRetrieval
-from tests.checks import assert_close
+from tests.checks import assert_close, error_of, the_same_error
 from tests.strategies.training.models import SAMPLES, Towers, fit, weights_of
 from tests.trainers import make_trainer, sharding_warnings
 
@@ -127,6 +128,17 @@ def unfreeze():
 def test_parameters_that_a_callback_unfreezes_are_averaged_too(ranks):
     for weights in ranks.run(unfreeze):
         assert_close(weights, unfreeze())
+
+
+class Redrawing(Towers):
+    def training_step(self, ids, batch_idx):
+        self.layer.bias.data[0] = torch.randn(())
+        return self.loss(ids)
+
+
+def test_replicas_that_part_are_an_error(ranks):
+    errors = ranks.run(lambda: error_of(fit, Redrawing(), loader(6)))
+    assert "copies of layer.bias differ" in the_same_error(errors, GatherMismatchError)
 
 
 class Searching(Towers):

@@ -154,6 +154,7 @@ def over_tokens(module, x):
         + F.cross_entropy(logits, labels, ignore_index=-1, label_smoothing=0.2)
         - logits[labels > 0].sin().mean() / 3
         + F.mse_loss(logits[labels < 1], logits[labels < 1].detach() * 2)
+        + F.kl_div(logits[labels > 0], logits[labels > 0].detach().exp(), reduction="batchmean")
         + logits.view(len(x), -1).mean(0).mean()
         + clip_loss(*module.net(x).chunk(2, dim=1), 5.0)
     )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -40,6 +41,15 @@ def has_memory_budget() -> bool:
 
 def group_by_name(name: str) -> ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+def free_without_the_gil(group: ProcessGroup) -> None:
+    """Have Python hold a gloo group's backend a moment longer than the group.
+
+    The destructor joins threads that may need the GIL to free a tensor. On torch 2.6, only the
+    backend's own Python object lets go of the GIL for that, so the group's may hang.
+    """
+    weakref.finalize(group, id, group._get_backend(torch.device("cpu"))).atexit = False
 
 
 def is_sharded(module: torch.nn.Module) -> bool:

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from lightning_gather._comm._channels import Channel
 from lightning_gather._comm._context import CommContext
-from lightning_gather._torch_internals import group_by_name
+from lightning_gather._torch_internals import free_without_the_gil, group_by_name
 
 
 class _Description(NamedTuple):
@@ -153,6 +153,7 @@ def _new_side_group(timeout: timedelta | None, peer_sets: list[list[int]] | None
             group: Any = dist.new_group(backend="gloo", timeout=timeout)
         else:
             group = dist.new_subgroups_by_enumeration(peer_sets, timeout, "gloo")[0]
+        free_without_the_gil(group)
         # Or a quick rank may destroy the group while a slow one is still connecting to it.
         group.allreduce([torch.zeros(1, device=_CPU)]).wait()
         return group

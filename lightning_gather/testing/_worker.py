@@ -39,8 +39,9 @@ def serve(
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # DataLoader workers need no imports
     with open(stack_file, "w") as stacks, contextlib.suppress(EOFError):
-        faulthandler.register(DUMP_STACK, stacks)
         while True:
+            faulthandler.unregister(DUMP_STACK)  # a Trainer's teardown has reset the handler
+            faulthandler.register(DUMP_STACK, stacks)
             reply = _answer(pipe.recv_bytes())
             sys.stdout.flush()  # the pool kills its ranks
             sys.stderr.flush()

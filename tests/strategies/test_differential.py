@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_gather.callbacks import GatherOutputs
@@ -21,6 +22,10 @@ from tests.strategies.training.models import SAMPLES, SizedStream, Stream, cut
 from tests.trainers import make_trainer, sharding_warnings
 
 LOADERS = "plain", "shuffled", "order", "batches", "global", "items", "stream", "sized stream"
+# Before 2.6, its Trainer refuses callbacks of the other package.
+OTHER_PACKAGE = (
+    "pytorch_lightning" if RequirementCache("pytorch_lightning>=2.6") else "lightning.pytorch"
+)
 MOMENTS = (
     "on_train_batch_end",
     "on_validation_epoch_start",
@@ -102,7 +107,7 @@ class Case:
             rng.choice(["step", "epoch", "plateau of epochs", "plateau of steps"]),
             rng.choice([None, "loss_step", "loss_epoch", "val0"]),
             rng.choice([None, (rng.choice(MOMENTS), rng.randint(1, 5))]),
-            rng.choice(["lightning.pytorch"] * 3 + ["pytorch_lightning"]),
+            rng.choice(["lightning.pytorch"] * 3 + [OTHER_PACKAGE]),
         )
 
 

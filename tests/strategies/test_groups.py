@@ -3,12 +3,14 @@
 import os
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from lightning_gather import all_gather
-from lightning_gather._comm import get_context
+from lightning_gather._comm import get_context, make_context
 from lightning_gather.strategies import GatherDDPStrategy
 from tests.checks import error_of, the_same_error
+from tests.ranks import GROUP_TIMEOUT
 from tests.strategies.models import Scripted, numbers, run_script
 from tests.trainers import make_trainer
 
@@ -67,3 +69,15 @@ def fit_with_a_probe():
 
 def test_a_nested_trainer_gives_the_outer_one_its_groups_back(ranks):
     assert ranks.run(fit_with_a_probe) == [(({"mean": 2}, []), 3)] * 3
+
+
+def free_groups_while_their_threads_free_tensors():
+    for _ in range(100):
+        with make_context(None, torch.device("cpu"), GROUP_TIMEOUT) as comm:
+            total = comm.all_reduce(torch.ones(1)).item()
+        del comm
+    return total
+
+
+def test_freeing_a_side_group_never_hangs(ranks):
+    assert ranks.run(free_groups_while_their_threads_free_tensors) == [3] * 3

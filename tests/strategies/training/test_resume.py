@@ -3,6 +3,7 @@
 import functools
 import random
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -118,7 +119,8 @@ def resume_map_style_data(folder):
     moments = {"step-0-2": 2, "validation-0-2": 2, "step-0-4": 4, "validation-0-4": 4}
     assert_resumes(shuffling, folder, moments | {"epoch-0-4": 4, "step-1-3": 7})
     assert run(shuffling, folder / "step-0-2").validated[0] == 2
-    assert run(shuffling, folder / "step-0-4").started == [1]
+    started = [0, 1] if lightning.__version__ < "2.5" else [1]
+    assert run(shuffling, folder / "step-0-4").started == started
     moments = {"step-0-1": 1, "step-0-3": 3, "epoch-0-4": 4, "step-1-2": 6}
     assert_resumes(shuffling, folder / "x", moments, accumulate_grad_batches=2, max_steps=4)
     stopped = fit(Validating(), shuffling(), max_steps=6, max_epochs=2)

@@ -73,15 +73,18 @@ def evaluate(model, samples, devices, strategy):
     return row if trainer.is_global_zero else None
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=100, help="try one that 3 does not divide")
-    args = parser.parse_args()
-
+def load(count):
+    """A fitted classifier, and that many samples to test it on."""
     pixels, labels = load_digits(return_X_y=True)
     fitted = LogisticRegression().fit(pixels[-TRAINING:] / 16, labels[-TRAINING:])
     images = torch.tensor(pixels / 16, dtype=torch.float32)
-    samples = [(images[i], labels[i], f"#{i} (a {labels[i]})") for i in range(args.samples)]
+    return fitted, [(images[i], labels[i], f"#{i} (a {labels[i]})") for i in range(count)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--samples", type=int, default=100, help="try one that 3 does not divide")
+    fitted, samples = load(parser.parse_args().samples)
 
     # One device comes first: once there is a process group, every metric syncs over it.
     setups = {

@@ -95,7 +95,8 @@ class CommContext(Topology):
         self, flat: Tensor, sizes: Sequence[int], totals: Tensor
     ) -> tuple[Tensor, Tensor]:
         """``reduce_scatter(flat)`` and ``all_reduce(totals)``, in one exchange if small."""
-        return _sums.reduce_scatter_with_totals(self, flat, sizes, totals)
+        with communicating(self, "reduce_scatter"):
+            return _sums.reduce_scatter_with_totals(self, flat, sizes, totals)
 
 
 class _Preparing:

@@ -18,7 +18,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_gather._comm import place_in_world
+from lightning_gather._comm import get_context, place_in_world
+from lightning_gather._errors import GatherMismatchError
 from lightning_gather.samplers import GlobalBatchSampler
 from lightning_gather.strategies import GatherDDPStrategy
 from lightning_gather.testing._batch_norm import emulate_sync_batch_norm
@@ -106,9 +107,14 @@ def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
         **options,
     )
     validates = is_overridden("validation_step", module, package.LightningModule)
-    trainer.fit(
-        module, _make_loader(job, is_ours), _make_loader(job, is_ours) if validates else None
-    )
+    try:
+        trainer.fit(
+            module, _make_loader(job, is_ours), _make_loader(job, is_ours) if validates else None
+        )
+    except GatherMismatchError:  # as when the replicas part after a difference, which says more
+        if not any(get_context().handshake("the end of a fit", bool(trace.report.difference))):
+            raise
+        return trace.report
     trace.check_logs(trainer)
     return trace.report
 

@@ -52,10 +52,13 @@ def test_contrastive_features_improve(ranks, flags):
     assert after > before + 0.05
 
 
-def test_only_our_strategy_evaluates_as_one_device_does(tmp_path):
-    output = run_script(EXAMPLES / "exact_evaluation.py", folder=tmp_path)
-    one, stock, ours = re.findall(
-        r"^(?:1 device|3 ranks, \S+(?: DDP)?) +(.*)$", output, re.MULTILINE
-    )
+def test_only_our_strategy_evaluates_as_one_device_does(ranks):
+    script = EXAMPLES / "exact_evaluation.py"
+    example = runpy.run_path(str(script))
+    fitted, samples = example["load"](100)
+    # Here, since a metric on the live ranks would sync even in a Trainer of one device.
+    one = example["evaluate"](example["Classifier"](fitted), samples, 1, "auto").strip()
+    output, *_ = ranks.run(run_on_this_rank, script)
+    stock, ours = re.findall(r"^3 ranks, \S+(?: DDP)? +(.*)$", output, re.MULTILINE)
     assert ours == one
     assert (one.split()[0], stock.split()[0]) == ("100", "102")

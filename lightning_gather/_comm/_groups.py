@@ -1,7 +1,9 @@
 """From torch's process groups to contexts, and which context is the default."""
 
+import atexit
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -38,6 +40,9 @@ _defaults: list[_Default] = []  # the innermost `use_context` is last
 _inherited: list[ProcessGroup] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited.extend(_descriptions))
+# After a collective, gloo's thread needs the GIL to free its tensors. If it gets the GIL only once
+# Python is finalizing, the process aborts, so that a job whose work is done counts as failed.
+atexit.register(time.sleep, 0.02)
 
 
 def get_context(group: ProcessGroup | None = None) -> CommContext:

@@ -90,7 +90,9 @@ def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
             f"{type(strategy).__name__} needs a sample on every rank, so batch_size and the "
             f"dataset's length must be at least {job.ranks}."
         )
-    trace, options = Trace(folder, is_reference), _DEFAULTS | job.trainer_options
+    # An older Trainer refuses a callback that is not of its own package.
+    tracing, changing = (type(x.__name__, (x, package.Callback), {}) for x in (Trace, _Changes))
+    trace, options = tracing(folder, is_reference), _DEFAULTS | job.trainer_options
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")
     trainer = package.Trainer(
         accelerator="cpu",
@@ -103,7 +105,7 @@ def _fit(job: Job, folder: Path, is_reference: bool) -> Report:
             environments.LightningEnvironment(),
             *_listed(options.pop("plugins", None)),
         ],
-        callbacks=[_Changes(job), *_listed(options.pop("callbacks", None)), trace],
+        callbacks=[changing(job), *_listed(options.pop("callbacks", None)), trace],
         **options,
     )
     validates = is_overridden("validation_step", module, package.LightningModule)

@@ -27,6 +27,8 @@ TINY = {
 
 @pytest.mark.parametrize("name", TINY)
 def test_it_prints_a_table_of_figures(ranks, name):
+    if name == "late_interaction":
+        pytest.importorskip("sentence_transformers", "6")
     script = EXAMPLES / "benchmarks" / f"{name}.py"
     setting = {"world": 1, "world_backend": None} if "gpu" in name else {"world": 2}
     output, *_ = ranks.run(run_on_this_rank, script, *TINY[name].split(), **setting)

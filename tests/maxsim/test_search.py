@@ -77,7 +77,7 @@ def test_random_corpora_agree_with_a_full_sort(ranks):
 
 
 def test_the_scores_are_those_of_sentence_transformers():
-    util = pytest.importorskip("sentence_transformers.util")
+    util = pytest.importorskip("sentence_transformers", "6").util
     queries, documents = ([torch.randn(n % 37 + 1, 16) for n in range(rows)] for rows in (9, 500))
     expected = util.maxsim(queries, documents).topk(5).values
     assert_close(search(queries, documents, 5, normalize=False, score="maxsim")[0], expected, 1e-5)

@@ -42,6 +42,7 @@ def test_the_interpreted_kernels_agree_with_torch(tmp_path):
 
 def compile_for(capability, program, arguments):
     """As a launch with these arguments would, which marks what is a multiple of 16."""
+    pytest.importorskip("triton", "3.3", "an older one takes the arguments in another form")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 

@@ -123,7 +123,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if stage not in self._epochs:  # training that resumes in mid-epoch has no start
+        if stage not in self._epochs:
             self._start(stage, trainer, pl_module)
         comm, collectors, stock, sure_steps, due_steps = self._epochs[stage]
         collector: Collector = collectors[dataloader_idx]
@@ -180,7 +180,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
             self._warned.add(message)
             warnings.warn(f"{type(self).__name__}: {message.rstrip('.')}.", stacklevel=1)
 
-    on_train_epoch_start = _hook(_start, "train")
+    # Training starts with its first step: after a resume, the hook may be missing or have no step.
     on_train_batch_end = _hook(_collect, "train")
     on_train_epoch_end = _hook(_finish, "train")
     on_validation_epoch_start = _hook(_start, "validate")

@@ -43,7 +43,7 @@ def test_an_embedding_bag(has_end):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_qwen2_vl_with_none_one_or_two_images_in_a_row(side):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5")
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "rope_parameters": rope}

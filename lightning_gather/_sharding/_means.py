@@ -13,6 +13,8 @@ from torch import Tensor
 
 _MEAN = 1  # torch's number for reduction="mean"
 _MOST_NODES = 256
+_MOST_ANCESTORS = 24
+_CUTS = {f"{name}Backward0" for name in ("Select", "Slice", "Unbind", "Split", "SplitWithSizes")}
 _SUMS = {"AddBackward0": 1.0, "AddBackward1": 1.0, "SubBackward0": -1.0, "SubBackward1": -1.0}
 _PASSED_THROUGH = {
     f"{name}Backward{variant}"
@@ -54,9 +56,48 @@ def find_means(loss: Tensor, rows: int) -> list[Mean]:
         elif (mean := _as_mean(node, factor)) is not None:
             earlier = means.get(id(node))
             means[id(node)] = mean._replace(factor=factor + (earlier.factor if earlier else 0))
-    alike = collections.Counter((type(each.node), each.factor) for each in means.values())
-    found = [x for x in means.values() if rows < 2 or alike[type(x.node), x.factor] % rows]
+    alike = collections.defaultdict(list)
+    for each in means.values():
+        alike[type(each.node), each.factor].append(each.node)
+    of_samples = {
+        (kind, factor)
+        for (kind, factor), terms in alike.items()
+        if rows > 1 and not len(terms) % rows and _are_of_samples(terms, rows, abs(factor) != 1)
+    }
+    found = [x for x in means.values() if (type(x.node), x.factor) not in of_samples]
     return [] if waiting else found
+
+
+def _are_of_samples(terms: list[Any], rows: int, are_averaged: bool) -> bool:
+    """As many terms as rows may be one for each sample, or one for each head or view."""
+    if any(_reads_all_rows(each, rows) is False for each in terms):
+        return True
+    return are_averaged and not all(_reads_all_rows(each, rows) for each in terms)
+
+
+def _reads_all_rows(node: Any, rows: int) -> bool | None:
+    """False if it comes from one row that was cut out of the batch. None if no shape tells."""
+    verdict = None
+    for _ in range(_MOST_ANCESTORS):
+        at = next((at for at, each in enumerate(_inputs(node)) if _is_activation(each)), None)
+        if at is None:
+            break
+        shape = _shape_of_input(node, at)
+        if len(shape) > 1 and shape[0] == 1:  # one sample's own forward pass, or a packed batch
+            return None
+        if len(shape) and shape[0] == rows:
+            is_cut = type(node).__name__ in _CUTS and node._saved_dim == 0
+            if is_cut and math.prod(node._input_metadata[0].shape) * rows == math.prod(shape):
+                return False
+            verdict = True
+        node = _inputs(node)[at]
+    return verdict
+
+
+def _is_activation(node: Any) -> bool:
+    while type(node).__name__ in ("TBackward0", "ToCopyBackward0"):  # as of a layer's weight
+        node = _inputs(node)[0]
+    return node is not None and type(node).__name__ != "AccumulateGrad"
 
 
 def _inputs(node: Any) -> list[Any]:
@@ -77,7 +118,9 @@ def _linear_inputs(node: Any, factor: float, rows: int) -> Iterator[tuple[Any, f
     elif name == "MeanBackward0":
         terms = _count_input(node, 0)
         is_stack = type(inputs[0]).__name__ == "StackBackward0" and len(_inputs(inputs[0])) == terms
-        if (is_stack and terms != rows) or not _shape_of_input(node, 0):
+        if is_stack and terms == rows:
+            is_stack = rows > 1 and not _are_of_samples(_inputs(inputs[0]), rows, True)
+        if is_stack or not _shape_of_input(node, 0):
             yield inputs[0], factor / terms
     elif name[:-1] in ("MulBackward", "DivBackward") and sum(x is not None for x in inputs) == 1:
         is_first = inputs[0] is not None

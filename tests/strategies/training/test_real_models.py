@@ -1,5 +1,6 @@
 """Augmentation, dropout and means over tokens, with no change to the module."""
 
+import functools
 import random
 
 import lightning as L
@@ -165,3 +166,57 @@ def test_each_mean_is_weighted_by_its_own_count(ranks):
     assert_as_one_device(
         ranks, lambda: Net(lambda: nn.Linear(4, 12), over_tokens), SAMPLES[:28], **options
     )
+
+
+def token_loss(logits, x):
+    """Each row has another number of tokens."""
+    labels = torch.where(x > 0, 1, -100)
+    labels[..., 0] = 2
+    return F.cross_entropy(logits.reshape(-1, 3), labels.flatten())
+
+
+def by_head(net, x):
+    logits = net(x)
+    return [token_loss(logits * (head + 1), x) for head in range(4)]
+
+
+def by_view(net, x):
+    return [token_loss(net(x * (view + 1)), x) for view in range(4)]
+
+
+def by_codebook(net, x):
+    logits = torch.stack([net(x), net(-x), net(x.sin()), net(x.cos())], dim=1)
+    return [token_loss(logits[:, at], x) for at in range(4)]
+
+
+def by_row(net, x):
+    logits = net(x).view(len(x), 4, 3)
+    return [token_loss(logits[at].tanh(), x[at]) for at in range(len(x))]
+
+
+def by_unbound_row(net, x):
+    return [token_loss(*pair) for pair in zip(net(x), x, strict=True)]
+
+
+def by_forward_pass(net, x):
+    return [
+        F.cross_entropy(net(row).view(4, 3)[row >= row[0]], (row > 0)[row >= row[0]].long())
+        for row in x
+    ]
+
+
+def averaged(make_terms, is_stacked):
+    def loss(module, x):
+        terms = make_terms(module.net, x)
+        return torch.stack(terms).mean() if is_stacked else sum(terms) / len(terms)
+
+    return Net(lambda: nn.Linear(4, 12), loss)
+
+
+@pytest.mark.parametrize(
+    "make_terms", [by_head, by_view, by_codebook, by_row, by_unbound_row, by_forward_pass]
+)
+def test_as_many_terms_as_rows_may_be_of_the_batch_or_of_its_samples(ranks, make_terms):
+    for is_stacked, size in (False, 6), (False, 12), (True, 12):
+        make_module = functools.partial(averaged, make_terms, is_stacked)
+        assert_as_one_device(ranks, make_module, SAMPLES[:24], size, max_epochs=1)

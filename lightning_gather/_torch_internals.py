@@ -149,6 +149,10 @@ def replaced_ddp_steps(
         vars(wrapper).update(before)
 
 
+def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._comm_hooks)
+
+
 def ddp_progress(wrapper: DistributedDataParallel) -> object | None:
     """A value that changes whenever DDP averages. None if it averages by other means."""
     if wrapper._use_python_reducer or wrapper._delay_all_reduce_params:

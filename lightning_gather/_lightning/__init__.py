@@ -6,7 +6,6 @@ Each file declares its private names with ``uses``, and ``check_names`` looks fo
 from lightning_gather._lightning._ddp import (
     buffers_taken_from,
     group_timeout,
-    has_own_reduction,
     layers_left_unconverted,
     returns_state_to_parent,
     sync_buffers,
@@ -85,7 +84,6 @@ __all__ = [
     "group_timeout",
     "has_collected_all_loaders",
     "has_global_batches",
-    "has_own_reduction",
     "is_dealt",
     "is_logging_step",
     "keeps_predictions",

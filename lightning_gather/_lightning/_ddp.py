@@ -13,10 +13,6 @@ def group_timeout(strategy: object) -> timedelta | None:
     return getattr(strategy, "_timeout", None)
 
 
-def has_own_reduction(strategy: object) -> bool:
-    return getattr(strategy, "_ddp_comm_hook", None) is not None
-
-
 def returns_state_to_parent(strategy: object) -> bool:
     """Under spawn and fork, the launcher takes rank 0's ``state_dict`` back after a fit."""
     return hasattr(getattr(strategy, "launcher", None), "update_main_process_results")

@@ -14,7 +14,6 @@ from lightning_gather._lightning import (
     Fetched,
     TrainingLoop,
     buffers_taken_from,
-    has_own_reduction,
     limited,
     loader_states_left_out,
     runs_user_code,
@@ -104,8 +103,7 @@ class Training:
 
     def check_replicas(self) -> None:
         if self._has_stepped:
-            strategy = self._trainer.strategy
-            check_replicas(self._run.comm, strategy.model, has_own_reduction(strategy))
+            check_replicas(self._run.comm, self._trainer.strategy.model)
 
     def after_step(self) -> None:
         self._has_stepped = True

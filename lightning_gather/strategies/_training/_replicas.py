@@ -9,14 +9,15 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_gather._comm import CommContext
 from lightning_gather._errors import GatherMismatchError, shorten
 from lightning_gather._sharding import checksum
+from lightning_gather._torch_internals import has_comm_hook
 
 _CALL = "the check of the replicas"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def check_replicas(comm: CommContext, model: Any, has_own_reduction: bool) -> None:
+def check_replicas(comm: CommContext, model: Any) -> None:
     """Every rank must call this. With a reduction of the user's, as in local SGD, they may part."""
-    if comm.size == 1 or has_own_reduction or not isinstance(model, DistributedDataParallel):
+    if comm.size == 1 or not isinstance(model, DistributedDataParallel) or has_comm_hook(model):
         return
     sums = {
         name: _sum_of_bits(each)
@@ -29,9 +30,11 @@ def check_replicas(comm: CommContext, model: Any, has_own_reduction: bool) -> No
         by_rank = comm.handshake(_CALL, dict(zip(sums, own, strict=True)))
         names = [name for name in by_rank[0] if len({each.get(name) for each in by_rank}) > 1]
         raise GatherMismatchError(
-            f"The ranks' copies of {', '.join(shorten(names))} differ, so a step or a hook has "
-            "changed them from one rank's rows or random numbers. Broadcast such a change, compute "
-            "it from all_gather, or draw it with NumPy. To allow it, pass exact_train=False."
+            f"The ranks' copies of {', '.join(shorten(names))} differ, so something has changed "
+            "them from one rank's rows or random numbers. Broadcast such a change, or compute it "
+            "from all_gather. For a draw in a step, use NumPy or pass seed_draws=False. For an "
+            "Embedding's max_norm, renormalise the whole table after each step instead. To allow "
+            "it, pass exact_train=False."
         )
 
 

@@ -5,13 +5,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import BackboneFinetuning, LearningRateFinder, ModelCheckpoint
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_gather import GatherMismatchError
 from lightning_gather.metrics import EmbeddingRetrieval
 from tests.checks import assert_close, error_of, the_same_error
-from tests.strategies.training.models import SAMPLES, Towers, fit, weights_of
+from tests.strategies.training.models import SAMPLES, Towers, fit, strategy, weights_of
 from tests.trainers import make_trainer, sharding_warnings
 
 
@@ -139,6 +140,22 @@ class Redrawing(Towers):
 def test_replicas_that_part_are_an_error(ranks):
     errors = ranks.run(lambda: error_of(fit, Redrawing(), loader(6)))
     assert "copies of layer.bias differ" in the_same_error(errors, GatherMismatchError)
+
+
+class Hooked(Redrawing):
+    def on_train_start(self):
+        self.trainer.strategy.model.register_comm_hook(None, allreduce_hook)
+
+
+def let_replicas_part():
+    fit(hooked := Hooked(), loader(6))
+    fit(unseeded := Redrawing(), loader(6), using=strategy(seed_draws=False))
+    return hooked.layer.bias[0].item(), unseeded.layer.bias[0].item()
+
+
+def test_replicas_may_part_under_a_hook_and_do_not_with_shared_draws(ranks):
+    hooked, unseeded = zip(*ranks.run(let_replicas_part), strict=True)
+    assert (len(set(hooked)), len(set(unseeded))) == (3, 1)
 
 
 class Searching(Towers):

@@ -20,6 +20,12 @@ class StepState:
     joined_layers: list[tuple[str, int]] = field(default_factory=list)
     has_gathered_rows: bool = False  # set in a stand-in step, which may then rightly keep them
     has_loss_rows: bool = False  # whether one of our losses has taken rows of this rank
+    has_joined_rows: bool = False  # set on every rank
+
+    def leaves_out_rows(self) -> bool:
+        """``is_stand_in``, for a call that joins the ranks' rows."""
+        self.has_joined_rows = True
+        return self.is_stand_in
 
 
 # Not a context variable: a checkpoint replays its forward pass on autograd's thread.

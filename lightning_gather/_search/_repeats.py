@@ -14,7 +14,7 @@ _latest: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary(
 def are_repeats(queries: int, documents: Tensor | Sequence[Tensor], fixed: bool | None) -> bool:
     if not isinstance(fixed, bool | None):
         raise TypeError(f"fixed_corpus must be True, False or None, but got {fixed!r}.")
-    if not current_step().is_stand_in:
+    if not current_step().leaves_out_rows():
         if isinstance(documents, Tensor):
             _latest["documents"] = documents
         return False

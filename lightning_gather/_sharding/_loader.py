@@ -30,7 +30,8 @@ class _Pass:
     number: int
     steps: int  # so far
     is_complete: bool = False
-    has_unweighed: bool = False  # an earlier batch
+    has_weighed: bool = False  # an earlier batch
+    has_unweighed: bool = False
 
 
 class OwnLoop:
@@ -49,6 +50,7 @@ class OwnLoop:
         self._loaded: dict[str, Any] | None = None  # until the next pass
         self._step: tuple[Step, OpenStep] | None = None
         self._backward_passes = 0  # the most in one step so far
+        self._owes_uneven = False  # training has gone past such a batch, maybe in an earlier pass
         self._bind()
 
     @property
@@ -83,11 +85,14 @@ class OwnLoop:
             self._pass = own  # the loop may have made another pass inside this one
             try:
                 yield batch
+                opened.check_end()
             finally:
                 opened.close()
+                own.has_weighed |= opened.is_weighed
                 own.has_unweighed |= not opened.is_weighed
                 self._backward_passes = max(self._backward_passes, opened.passes)
                 self._step = None if self._step is taken else self._step
+            self._owes_uneven |= own.has_weighed and not opened.is_weighed and step.may_be_uneven
         own.is_complete = True
 
     def weigh(self, loss: Tensor) -> Tensor:
@@ -102,10 +107,10 @@ class OwnLoop:
                     f"{_IN_TURN}."
                 )
         step, opened = self._step
-        if self._pass.has_unweighed and step.may_be_uneven:
+        if self._owes_uneven or (self._pass.has_unweighed and step.may_be_uneven):
             raise RuntimeError(
-                "An earlier batch of this pass was never weighed, so this loss may be that "
-                f"batch's, and the ranks' batches differ in size. {_IN_TURN}."
+                "An earlier batch was never weighed, so this loss may be that batch's, and the "
+                f"ranks' batches differ in size. {_IN_TURN}. To skip a batch, weigh a zero."
             )
         return opened.weigh(self._comm, self, loss)
 

@@ -60,6 +60,18 @@ class OpenStep:
         if OpenStep._latest is self:
             OpenStep._latest = None
 
+    def check_end(self) -> None:
+        """Call this before ``close``. The step may have waited for a pass that never came."""
+        is_open = OpenStep._latest is self
+        has_idle = any(each.has_idle for each in self._steps.values())
+        if is_open and has_idle and self.is_weighed and self._state.has_joined_rows:
+            raise RuntimeError(
+                "A gather or a loss after this step's last weigh or backward pass has left out an "
+                "idle rank's rows, since a further backward pass was due. Make as many in each "
+                "step, evaluate through a ShardedLoader with stand_ins=False, or give the loader "
+                "drop_last=True."
+            )
+
     def weigh(self, comm: CommContext, loader: object, loss: Tensor) -> Tensor:
         step, state = self._steps[loader], self._state
         self._draws.switch(own=False)
@@ -74,6 +86,7 @@ class OpenStep:
             )
         weighing.apply(counts, state)
         self.is_weighed, weighed = True, loss * state.loss_weight
+        state.has_joined_rows = False
         if weighed.requires_grad:
             weighed.register_hook(self._begin_pass)  # type: ignore[no-untyped-call]
         return weighed
@@ -85,6 +98,7 @@ class OpenStep:
 
     def _end_pass(self) -> None:
         self.passes, self._is_in_backward = self.passes + 1, False
+        self._state.has_joined_rows = False
         if self.passes >= self._due_passes:
             self.close()
 

@@ -134,7 +134,7 @@ def _gather(
 ) -> Any:
     comm, call = get_context(group), _describe(name, dst, dim, concat, allow_pickle, pad_value)
     unused: tuple[Tensor, ...] = ()
-    if current_step().is_stand_in:
+    if current_step().leaves_out_rows():
         current_step().has_gathered_rows = True
         with comm.preparing(call):
             check_layout_options(dim, chunk_bytes)

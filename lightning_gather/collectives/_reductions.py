@@ -46,7 +46,7 @@ def all_reduce(
             raise ValueError(
                 f'op must be "sum", "min" or "max", but got {op!r}. For a mean, use global_mean.'
             )
-        if current_step().is_stand_in and comm.size > 1:
+        if current_step().leaves_out_rows() and comm.size > 1:
             data, unused = None, graph_links(data, "data")
     return comm.reduce_tree(call, data, op, root="data", differentiable=op == "sum", unused=unused)
 
@@ -86,7 +86,7 @@ def global_mean(
             if weights is not None:
                 weights = _checked_weights(weights, values, dim)
             values = values.reshape(-1) if dim is None else values
-            values = values[:0] if current_step().is_stand_in else values
+            values = values[:0] if current_step().leaves_out_rows() else values
         elif values is not None:
             raise TypeError(f"values must be a Tensor, but got a {type(values).__name__}.")
     return comm.mean_of_rows(call, values, weights, root="values", differentiable=True)
@@ -122,7 +122,7 @@ def local_slice(rows: int | Tensor, *, group: ProcessGroup | None = None) -> sli
         >>> torch.arange(len(all_gather(keys)))[local_slice(len(keys))]  # each row's own column
         tensor([0, 1, 2])
     """
-    comm, is_stand_in = get_context(group), current_step().is_stand_in
+    comm, is_stand_in = get_context(group), current_step().leaves_out_rows()
     with comm.preparing("local_slice"):
         count = _count(rows)
     by_rank = comm.handshake("local_slice", [count, is_stand_in])

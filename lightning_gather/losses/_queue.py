@@ -62,7 +62,8 @@ class NegativeQueue(nn.Module):
         with comm.preparing(_CALL):
             self._check(keys)
             own = keys.detach().to(self.rows).reshape(-1, self.width)
-        new = comm.all_gather(_CALL, own[:0] if current_step().is_stand_in else own, root="keys")
+        own = own[:0] if current_step().leaves_out_rows() else own
+        new = comm.all_gather(_CALL, own, root="keys")
         is_finite = new.isfinite().all(1)
         # New tensors, since a backward pass may still need the old keys. Training must be able to
         # use them after a push in validation.

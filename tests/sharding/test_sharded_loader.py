@@ -168,6 +168,35 @@ def test_a_loss_out_of_turn_is_refused_where_it_would_be_wrong(ranks):
     assert "evaluate after them" in the_same_error(late, RuntimeError)
 
 
+def evaluate_after_fewer_passes(through_a_loader):
+    counts, weight = [], torch.ones((), requires_grad=True)
+    for at, _ in enumerate(loader := loader_of(range(13))):
+        for _ in range(1 if at else 2):
+            loader.weigh(weight * 2).backward()
+        rows = sum(map(len, loader_of(range(12), stand_ins=False))) if through_a_loader else 4
+        counts.append(all_reduce(rows))
+    return counts
+
+
+def test_a_step_that_waits_for_a_pass_loses_no_rows_in_silence(ranks):
+    assert ranks.run(evaluate_after_fewer_passes, True) == [[12] * 3] * 3
+    errors = ranks.run(lambda: error_of(evaluate_after_fewer_passes, False))
+    assert "a further backward pass was due" in the_same_error(errors, RuntimeError)
+
+
+def look_ahead_into_the_next_epoch():
+    loader = loader_of(range(16))
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for _ in range(2):
+        for _ in [next(batches), next(batches)]:
+            loader.weigh(torch.ones(()))
+
+
+def test_a_look_ahead_is_refused_across_epochs_too(ranks):
+    errors = ranks.run(lambda: error_of(look_ahead_into_the_next_epoch))
+    assert "no look-ahead" in the_same_error(errors, RuntimeError)
+
+
 def hand_it_to_others():
     with use_context(LOCAL):  # as before the process group is made
         early = loader_of(range(19), stand_ins=False)

@@ -36,7 +36,7 @@ def evaluate(
     with full_precision("cpu"):  # its autocast cannot join tensors of the other half dtype
         with comm.preparing(call):
             run_late_checks()
-            inputs = describe().without_rows() if step.is_stand_in else describe()
+            inputs = describe().without_rows() if step.leaves_out_rows() else describe()
             local = LocalBatch(inputs, impl)
         batch = GlobalBatch(comm, call, local)
         if batch.size and (isinstance(batch.poison, Tensor) or not math.isnan(batch.poison)):

@@ -74,7 +74,7 @@ def maxsim_loss(
                     raise ValueError(f"{name} needs negatives, but negatives is None.")
             texts = {name: checked_texts(name, *each) for name, each in sides.items()}  # type: ignore[arg-type]
             check_together(texts)
-            if step.is_stand_in:
+            if step.leaves_out_rows():
                 texts = {name: each.without_rows() for name, each in texts.items()}
             local = LocalTexts(texts, logit_scale, bool(normalize))
         batch = GlobalTexts(comm, call, local, bool(normalize))

@@ -20,7 +20,7 @@ from lightning_gather._sharding._reading import (
     Reader,
     SeedingIndices,
     follows_its_sampler,
-    request_for,
+    request_maker,
     seeded_batches,
 )
 from lightning_gather._sharding._rounds import Item, Sameness
@@ -215,12 +215,11 @@ class MapDealer(Dealer):
     def _load(self, shares: Iterator[tuple[Share, Any]], start: Start) -> Iterator[Any]:
         return self._reader.read(self.shown, shares, start, self._comm.rank, self._owner)
 
-    def _seeding_indices(self, share: Share, start: Start) -> Any:
+    def _seeding_indices(self, shares: Iterator[Share], start: Start) -> Iterator[Any]:
         if not (self._settings.seeds_samples and self._sampling.is_batched):
-            return share.indices
-        return SeedingIndices(
-            share.indices, request_for(share, start, self._comm.rank, self._owner)
-        )
+            return (share.indices for share in shares)
+        request = request_maker(start, self._comm.rank, self._owner)
+        return (SeedingIndices(share.indices, request(share)) for share in shares)
 
     def _start_own(self, plan: EpochPlan, start: Start, place: Cursor) -> Pass:
         """Each rank knows only its own batches: from its own draw, or from a loader's __iter__."""
@@ -242,7 +241,7 @@ class MapDealer(Dealer):
     ) -> Pass:
         """Its __iter__ may drop or remake batches, so they count as ready-made."""
         shares = [share for _, share in placed]
-        self._shares.leading = (self._seeding_indices(share, start) for share, _ in placed)
+        self._shares.leading = self._seeding_indices((share for share, _ in placed), start)
         seed = start.seed_for("own __iter__", self._comm.rank)
         seeds = itertools.count(seed + plan.first_step) if self._settings.seeds_samples else None
         told = itertools.chain(shares, itertools.repeat(Share()))

@@ -70,9 +70,8 @@ def find_means(loss: Tensor, rows: int) -> list[Mean]:
 
 def _are_of_samples(terms: list[Any], rows: int, are_averaged: bool) -> bool:
     """As many terms as rows may be one for each sample, or one for each head or view."""
-    if any(_reads_all_rows(each, rows) is False for each in terms):
-        return True
-    return are_averaged and not all(_reads_all_rows(each, rows) for each in terms)
+    verdicts = (_reads_all_rows(each, rows) for each in terms)
+    return any(each is False or (each is None and are_averaged) for each in verdicts)
 
 
 def _reads_all_rows(node: Any, rows: int) -> bool | None:

@@ -23,11 +23,16 @@ class Request(NamedTuple):
     batch_seed: int
 
 
-def request_for(share: Share, start: Start, rank: int, owner: int | None) -> Request:
-    """``owner`` is this rank if the share's positions are its own, and not one process's."""
-    positions = [share.item] if share.positions is None else share.positions
+def request_maker(start: Start, rank: int, owner: int | None) -> Callable[[Share], Request]:
+    """``owner`` is this rank if the shares' positions are its own, and not one process's."""
     seed = start.seed_for("sample", -1 if owner is None else owner)
-    return Request(share.indices, seed, positions, start.seed_for("batch", rank, positions[0] or 0))
+
+    def make(share: Share) -> Request:
+        positions = [share.item] if share.positions is None else share.positions
+        batch_seed = start.seed_for("batch", rank, positions[0] or 0)
+        return Request(share.indices, seed, positions, batch_seed)
+
+    return make
 
 
 def reading_copy(loader: Any, earlier: Any = None, **changes: Any) -> Any:
@@ -80,12 +85,12 @@ class Reader:
     ) -> Iterator[tuple[Any, Any]]:
         """Each share's batch, with the tag that came with it."""
         tags: collections.deque[Any] = collections.deque()
+        request = request_maker(start, rank, owner)
 
         def noted() -> Iterator[Any]:
             for share, tag in shares:
                 tags.append(tag)
-                seeds = self._seeds_samples
-                yield request_for(share, start, rank, owner) if seeds else share.indices
+                yield request(share) if self._seeds_samples else share.indices
 
         self._requests.remaining = noted()
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"

@@ -14,9 +14,7 @@ from lightning_gather._comm import LOCAL, current_step, get_context, make_contex
 from lightning_gather._lightning import group_timeout, has_global_batches, layers_left_unconverted
 from lightning_gather._sharding import checksum
 from lightning_gather._torch_internals import never_compiled
-from lightning_gather.metrics import (
-    count_copied_states_once,
-)
+from lightning_gather.metrics import count_copied_states_once
 from lightning_gather.strategies._checkpointing import CheckpointMixin
 from lightning_gather.strategies._direct_calls import DirectCalls
 from lightning_gather.strategies._metrics import (
@@ -27,9 +25,7 @@ from lightning_gather.strategies._metrics import (
 )
 from lightning_gather.strategies._parts import Options, Parts
 from lightning_gather.strategies._run import drawing
-from lightning_gather.strategies._training import (
-    check_rows,
-)
+from lightning_gather.strategies._training import check_rows
 
 
 class GatherStrategyMixin(CheckpointMixin):

@@ -180,7 +180,7 @@ class CollectingCallback(Callback, abc.ABC, Generic[_Collector]):
             self._warned.add(message)
             warnings.warn(f"{type(self).__name__}: {message.rstrip('.')}.", stacklevel=1)
 
-    # Training starts with its first step: after a resume, the hook may be missing or have no step.
+    # No on_train_epoch_start: after a resume, Lightning may skip it, or call it with no step left.
     on_train_batch_end = _hook(_collect, "train")
     on_train_epoch_end = _hook(_finish, "train")
     on_validation_epoch_start = _hook(_start, "validate")

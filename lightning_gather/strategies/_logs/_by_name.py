@@ -129,7 +129,8 @@ class Logs:
         flags, reports = zip(*self._epochs[at].sync(Moment.LOADER_END, own), strict=True)
         self._steps[at].take_in(reports)
         self._hooks_may_log = any(flags)
-        self._logger_takes[at] = None if trainer.training else self._logger_takes[at]
+        if trainer.training:
+            self._logger_takes[at] = None
 
     def after_evaluation_loaders(self) -> None:
         if (at := self._running()) is not None:

@@ -4,14 +4,16 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_gather.compat import get_rank, get_world_size
 from lightning_gather.losses import clip_loss
+from lightning_gather.samplers import ShardedLoader
 from lightning_gather.strategies import GatherDDPStrategy
 from tests.accelerator.checks import assert_near, host_waits, on_host
 from tests.accelerator.models import Stream
-from tests.accelerator.pool import device_trainer
+from tests.accelerator.pool import device_trainer, own_device
 from tests.ranks import GROUP_TIMEOUT
 
 ROWS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
@@ -98,4 +100,29 @@ def classify():
 def test_a_count_on_the_device_weighs_its_mean(devices):
     expected = classify()
     for result in devices.run(classify, setup="alone"):
+        assert_near(result, expected, 1e-4)
+
+
+def train_in_a_loop_of_ones_own(device=None):
+    """Two heads on two rows a rank, with counts on the device. The last step has a stand-in."""
+    device, world = device or own_device(), get_world_size()
+    layers = Encoder().layers.to(device)
+    model = DistributedDataParallel(layers) if world > 1 else layers
+    optimizer = torch.optim.SGD(layers.parameters(), lr=0.05)
+    loader = ShardedLoader(DataLoader(ROWS[:9], 4 // world))
+    for x in loader:
+        encoded = model(x := x.to(device))
+        labels = (x > 0).long() - (x < -0.5).long()
+        logits = torch.stack([encoded, encoded.sin()], dim=1)
+        heads = [nn.functional.cross_entropy(logits * k, labels, ignore_index=-1) for k in (1, 2)]
+        optimizer.zero_grad()
+        loader.weigh(sum(heads) / 2 + clip_loss(encoded, x, 5.0)).backward()
+        optimizer.step()
+    return on_host(dict(layers.state_dict()))
+
+
+@pytest.mark.parametrize("setup", ["side", "alone"])
+def test_a_sharded_loader_gives_one_processs_weights(devices, setup):
+    expected = train_in_a_loop_of_ones_own("cpu")
+    for result in devices.run(train_in_a_loop_of_ones_own, setup=setup):
         assert_near(result, expected, 1e-4)
